@@ -1,0 +1,54 @@
+"""Fit thousands to millions of curves at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxfit import models as models
+    from jaxfit.bayes import fit_mixture as fit_mixture
+    from jaxfit.catalog import fit_table as fit_table
+    from jaxfit.inference.compare import compare as compare
+    from jaxfit.models.base import model as model
+    from jaxfit.options import Clip as Clip
+    from jaxfit.ragged import Ragged as Ragged
+    from jaxfit.result import FitResult as FitResult
+    from jaxfit.status import FitWarning as FitWarning
+    from jaxfit.status import Status as Status
+    from jaxfit.verbs.fit import fit as fit
+    from jaxfit.verbs.least_squares import least_squares as least_squares
+    from jaxfit.verbs.linear import fit_linear as fit_linear
+    from jaxfit.verbs.solve import solve as solve
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `jaxfit --help` does not wait for JAX.
+_HOMES = {
+    "Clip": "options",
+    "FitResult": "result",
+    "FitWarning": "status",
+    "Ragged": "ragged",
+    "Status": "status",
+    "compare": "inference.compare",
+    "fit": "verbs.fit",
+    "fit_linear": "verbs.linear",
+    "fit_mixture": "bayes",
+    "fit_table": "catalog",
+    "least_squares": "verbs.least_squares",
+    "model": "models.base",
+    "solve": "verbs.solve",
+}
+__all__ = ["models"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return import_module("jaxfit.models")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"jaxfit.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
