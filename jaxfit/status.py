@@ -1,6 +1,13 @@
 """How a curve's fit ended."""
 
+import inspect
+import traceback
+import warnings
 from enum import IntEnum
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
 
 
 class Status(IntEnum):
@@ -18,3 +25,24 @@ class Status(IntEnum):
 
 class FitWarning(UserWarning):
     """Some curves of a call did not end as ``CONVERGED``."""
+
+
+def count_statuses(status: Any) -> dict[str, int]:
+    """How many curves ended with each status that occurs, by its lower-case name."""
+    counts = np.bincount(np.ravel(status), minlength=len(Status))
+    return {each.name.lower(): int(counts[each]) for each in Status if counts[each]}
+
+
+def warn_of_failures(status: Any, example: str = "") -> None:
+    """Give one warning that counts the curves that are not ``ok``, if there are any."""
+    if not np.any(status):
+        return
+    counts = count_statuses(status)
+    counts.pop("converged", None)
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    message = f"{sum(counts.values()):,} of {np.size(status):,} curves are not ok: {listed}."
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = takewhile(
+        lambda frame: frame.f_globals.get("__name__", "").startswith("jaxfit."), frames
+    )
+    warnings.warn(f"{message} {example}".strip(), FitWarning, stacklevel=len(list(inside)) + 1)

@@ -1,0 +1,176 @@
+"""A batch's points, held where the user left them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.batch.arrays import numeric, offsets_of, spans
+from jaxfit.core.points import present
+from jaxfit.ragged import Ragged
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Columns (x, y, and sigma, where or others if given) for a flattened batch of curves.
+
+    Each is ``(curves, points, ...)`` if the batch is dense, and ``(all points, ...)`` if it is
+    ragged. Per-point results are always flat, with curve i at ``offsets[i]:offsets[i + 1]``.
+    """
+
+    columns: dict[str, Any]
+    shape: tuple[int, ...]  # of the batch, as the user gave it
+    ragged_offsets: np.ndarray | None = None
+
+    @classmethod
+    def read(cls, columns: dict[str, Any], matrices: Sequence[str] = ()) -> "Curves":
+        """Broadcast the user's arrays against y. Those in ``matrices`` have a vector per point."""
+        y = numeric("y", columns["y"])
+        if isinstance(y, Ragged):
+            _check_offsets(y)
+            shape, offsets = (len(y),), y.offsets - y.offsets[0]
+        elif y.ndim == 0:
+            raise ValueError("y must have an axis of points, but it is a single number.")
+        else:
+            shape, offsets = y.shape[:-1], None
+
+        def align(name: str, value: Any) -> Any:
+            if name == "x" and isinstance(value, tuple) and not all(map(np.isscalar, value)):
+                return tuple(align(f"x[{i}]", predictor) for i, predictor in enumerate(value))
+            value = y if name == "y" else numeric(name, value)
+            return (_align_ragged if offsets is not None else _align)(
+                name, value, y, name in matrices
+            )
+
+        return cls({k: align(k, v) for k, v in columns.items() if v is not None}, shape, offsets)
+
+    def __len__(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def dense(self) -> bool:
+        return self.ragged_offsets is None
+
+    @property
+    def lengths(self) -> np.ndarray:
+        if self.ragged_offsets is None:
+            return np.full(len(self), self.columns["y"].shape[1])
+        return np.diff(self.ragged_offsets)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return offsets_of(self.lengths) if self.ragged_offsets is None else self.ragged_offsets
+
+    def map(self, function: Callable) -> "Curves":
+        return replace(self, columns=jax.tree.map(function, self.columns))
+
+    def flat(self) -> dict[str, Any]:
+        """The columns as NumPy arrays with one axis for all points."""
+        lead = 2 if self.dense else 1
+        size = prod(self.columns["y"].shape)
+        return self.map(lambda a: np.asarray(a).reshape(size, *a.shape[lead:])).columns
+
+    def present(self) -> np.ndarray:
+        """Flat: which points have all of their values and are not excluded by ``where``."""
+        return present(self.flat(), np)
+
+    def shaped(self, values: np.ndarray) -> Any:
+        """Flat per-point values in the form that y was given in."""
+        if self.ragged_offsets is None:
+            return values.reshape(*self.shape, self.columns["y"].shape[1])
+        return Ragged(values, self.ragged_offsets)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Each curve's sum of flat per-point values."""
+        sums = np.add.reduceat(np.append(values, 0), self.offsets[:-1], dtype=float)
+        return np.where(self.lengths > 0, sums, 0)
+
+    def points_of(self, index: np.ndarray) -> np.ndarray:
+        """Where these curves' points are in a flat per-point array."""
+        return spans(self.offsets[index], self.lengths[index])
+
+    def take(self, index: np.ndarray) -> "Curves":
+        """A copy of some of the curves, in the shape of ``index``."""
+        rows = index.ravel()
+        if self.dense:
+            return Curves(self.map(lambda a: _take_rows(a, rows)).columns, index.shape)
+        points = self.points_of(rows)
+        columns = self.map(lambda a: a[points]).columns
+        if index.ndim == 0:
+            return Curves(jax.tree.map(lambda a: a[None], columns), ())
+        return Curves(columns, rows.shape, offsets_of(self.lengths[rows]))
+
+    def only(self, keep: np.ndarray) -> "Curves":
+        """The curves with all but the flat ``keep`` points deleted."""
+        columns = jax.tree.map(lambda a: a[keep], self.flat())
+        return Curves(columns, (len(self),), offsets_of(self.total(keep).astype(int)))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Curves"]) -> "Curves":
+        columns = jax.tree.map(lambda *a: np.concatenate(a), *(part.flat() for part in parts))
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(columns, lengths.shape, offsets_of(lengths))
+
+
+def _take_rows(column: Any, rows: np.ndarray) -> Any:
+    if isinstance(column, np.ndarray) and len(column) and not column.strides[0]:
+        return np.broadcast_to(column[0], (len(rows), *column.shape[1:]))  # common to all curves
+    return column[rows]
+
+
+def _align(name: str, value: Any, y: Any, matrix: bool) -> Any:
+    if isinstance(value, Ragged):
+        if y.ndim != 2 or len(value) != len(y) or (np.diff(value.offsets) != y.shape[1]).any():
+            raise ValueError(f"{name} has curves of other lengths than those of y.")
+        flat = value.values[value.offsets[0] : value.offsets[-1]]
+        value = flat.reshape(*y.shape, *flat.shape[1:])
+    inner = value.shape[-1:] if matrix else ()
+    if value.shape != (*y.shape, *inner):
+        try:
+            value = value.__array_namespace__().broadcast_to(value, (*y.shape, *inner))
+        except ValueError:
+            advice = "Points go on the last axis, and curves before it."
+            if name == "x":
+                advice += " Several predictors go in a tuple."
+            raise ValueError(
+                f"{name} has shape {value.shape}, which does not broadcast against y's {y.shape}. "
+                + advice
+            ) from None
+    return value.reshape(prod(y.shape[:-1]), y.shape[-1], *inner)
+
+
+def _align_ragged(name: str, value: Any, y: Ragged, matrix: bool) -> np.ndarray:
+    lengths = np.diff(y.offsets)
+    if not isinstance(value, Ragged):
+        value = np.asarray(value)
+        if value.ndim == 0:
+            return np.broadcast_to(value, lengths.sum())
+        if value.shape == (len(y), 1):
+            return np.repeat(value[:, 0], lengths)
+        if len(lengths) and (lengths == lengths[0]).all():
+            dense = np.broadcast_to(0, (len(y), lengths[0]))
+            return _align(name, value, dense, matrix).reshape(
+                -1, *value.shape[value.ndim - matrix :]
+            )
+        raise ValueError(
+            f"y's curves differ in length, so {name} must be a list with an array for each, one "
+            f"number, or shaped ({len(y)}, 1) for a number per curve. Its shape is {value.shape}."
+        )
+    if len(value) != len(y):
+        raise ValueError(f"{name} has {len(value)} curves, but y has {len(y)}.")
+    if value.offsets is not y.offsets:
+        for curve in np.flatnonzero(np.diff(value.offsets) != lengths)[:1]:
+            raise ValueError(
+                f"Curve {curve} has {len(value[curve])} values of {name} but {lengths[curve]} of y."
+            )
+    _check_offsets(value)
+    return value.values[value.offsets[0] : value.offsets[-1]]
+
+
+def _check_offsets(ragged: Ragged) -> None:
+    edges = np.concatenate([[0], ragged.offsets, [len(ragged.values)]])
+    if len(edges) < 3 or (np.diff(edges) < 0).any():
+        raise ValueError("A Ragged's offsets must rise, and stay within its values.")

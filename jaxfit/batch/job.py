@@ -1,0 +1,152 @@
+"""A checked request to fit a batch, and one attempt at it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxfit.batch import kernels, schedule
+from jaxfit.batch.arrays import offsets_of, spans
+from jaxfit.batch.curves import Curves
+from jaxfit.batch.programs import Kernel
+from jaxfit.batch.source import Source
+from jaxfit.core.setup import Chunk, Settings, Setup
+from jaxfit.core.solution import Solution
+from jaxfit.options import Options
+
+_IMPATIENCE = 1 / 12
+
+
+class Outcome(NamedTuple):
+    """Solutions for some curves and, after clipping, which of their points were kept (flat)."""
+
+    solution: Solution
+    kept: np.ndarray | None
+    lengths: np.ndarray
+
+    def take(self, index: np.ndarray) -> "Outcome":
+        solution = jax.tree.map(lambda array: array[..., index], self.solution)
+        kept = None if self.kept is None else self.kept[self._points(index)]
+        return Outcome(solution, kept, self.lengths[index])
+
+    def update(self, index: np.ndarray, new: "Outcome") -> None:
+        """Overwrite the curves at ``index``."""
+        for old_array, new_array in zip(self.solution, new.solution, strict=True):
+            if old_array is not None:
+                old_array[..., index] = new_array
+        if self.kept is not None:
+            self.kept[self._points(index)] = new.kept
+
+    def _points(self, index: np.ndarray) -> np.ndarray:
+        return spans(offsets_of(self.lengths)[index], self.lengths[index])
+
+
+@dataclass(frozen=True)
+class Job:
+    """``start``, ``low`` and ``high`` are ``(len(names), curves)``, with NaN where not given.
+
+    They hold an intrinsic scatter as a variance, and a fixed parameter's value in ``start``.
+    """
+
+    source: Source
+    curves: Curves
+    names: tuple[str, ...]  # the model's parameters, then the objective's own
+    setup: Setup
+    start: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    groups: np.ndarray | None  # a label per curve, in a global fit
+    absolute: bool
+    options: Options
+
+    def take(self, index: np.ndarray) -> "Job":
+        """The job for some of the curves, which may repeat, in the shape of ``index``."""
+        rows = index.ravel()
+        return replace(
+            self,
+            curves=self.curves.take(index),
+            start=self.start[:, rows],
+            low=self.low[:, rows],
+            high=self.high[:, rows],
+            groups=None if self.groups is None else self.groups[rows],
+        )
+
+    @classmethod
+    def concatenate(cls, jobs: Sequence["Job"]) -> "Job":
+        return replace(
+            jobs[0],
+            curves=Curves.concatenate([job.curves for job in jobs]),
+            start=np.hstack([job.start for job in jobs]),
+            low=np.hstack([job.low for job in jobs]),
+            high=np.hstack([job.high for job in jobs]),
+            groups=join_labels([job.groups for job in jobs]),
+        )
+
+    def run(
+        self,
+        kernel: Kernel,
+        start: np.ndarray,
+        common: Any = None,
+        rows: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        progress: Callable[[int], Any] | None = None,
+    ) -> tuple[Any, np.ndarray | None]:
+        """Apply a kernel to the curves numbered ``rows``. ``start`` has a column for each of those."""
+        pick = slice(None) if rows is None else rows
+        lengths = self.curves.lengths[pick]
+        per_curve = Chunk({}, lengths, start, self.low[:, pick], self.high[:, pick], groups)
+        return schedule.run(kernel, self.source, self.curves, per_curve, common, rows, progress)
+
+    def attempt(
+        self,
+        start: np.ndarray,
+        max_iter: int,
+        rows: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        sturdy: bool = False,
+        boldness: float = 1.0,
+        progress: Callable[[int], Any] | None = None,
+    ) -> Outcome:
+        """One minimisation of each curve from ``start``.
+
+        A chunk runs as long as its slowest curve, so it stops when few are left and those are run
+        again among their own kind. They retrace the same steps, so neighbours change no answer.
+        """
+        real, clip = self.source.dtype.type, self.options.clip
+        count = start.shape[1]
+        settings = Settings(
+            tol=real(self.options.tol),
+            max_iter=np.int32(min(max_iter, 2**31 - 1)),
+            absolute=np.bool_(self.absolute),
+            k=real(clip.k if clip else np.inf),
+            boldness=real(boldness),
+            impatience=real(_IMPATIENCE if count > 240 else 0),
+        )
+        kernel = kernels.Fit(self.setup._replace(sturdy=sturdy))
+        solution, kept = self.run(kernel, start, settings, rows, groups, progress)
+        outcome = Outcome(
+            solution, kept, self.curves.lengths[slice(None) if rows is None else rows]
+        )
+        late = np.flatnonzero(solution.status < 0)
+        if groups is not None and len(late):
+            late = np.flatnonzero(np.isin(groups, groups[late]))
+        if len(late):
+            rows, groups = late if rows is None else rows[late], subset(groups, late)
+            outcome.update(
+                late, self.attempt(start[:, late], max_iter, rows, groups, sturdy, boldness)
+            )
+        return outcome
+
+
+def subset(labels: np.ndarray | None, index: np.ndarray) -> np.ndarray | None:
+    return None if labels is None else labels[index]
+
+
+def join_labels(parts: Sequence[Any]) -> np.ndarray | None:
+    """Group labels end to end, shifted so that no two parts share one."""
+    if parts[0] is None:
+        return None
+    shifts = offsets_of(np.array([part.max(initial=-1) + 1 for part in parts]))
+    return np.concatenate([part + shift for part, shift in zip(parts, shifts, strict=False)])

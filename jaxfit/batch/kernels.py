@@ -1,0 +1,67 @@
+"""The core's entry points, as kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxfit.batch.layout import Demands
+from jaxfit.core.problem import WIDE
+from jaxfit.core.setup import Chunk, Function, Settings, Setup
+from jaxfit.core.solver import fit_chunk
+from jaxfit.core.starts import Guess, find_starts
+from jaxfit.core.sums import Tiling
+
+
+def demands_of(setup: Setup, width: int) -> Demands:
+    """The layout for a kernel that forms rows of ``width`` derivatives."""
+    whole = not setup.objective.pointwise
+    return Demands(False, whole, setup.sturdy or width > WIDE, 1 + width // WIDE**2, whole)
+
+
+class Fit(NamedTuple):
+    setup: Setup
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, len(self.setup.free))
+
+    def __call__(
+        self,
+        function: Function,
+        tiling: Tiling,
+        constants: Sequence,
+        common: Settings,
+        chunk: Chunk,
+    ) -> tuple[Any, Array | None]:
+        return fit_chunk(self.setup._replace(function=function), tiling, constants, common, chunk)
+
+
+class Start(NamedTuple):
+    setup: Setup
+    guess: Guess
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, len(self.guess.linear))
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[Array, None]:
+        setup = self.setup._replace(function=function)
+        return find_starts(setup, self.guess, tiling, constants, chunk), None
+
+
+class Evaluate(NamedTuple):
+    """The model's value at each point."""
+
+    demands: Demands = Demands()
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[Array, Array]:
+        mapped = jax.vmap(lambda x, params: function(constants, x, params), -1, -1)
+        if function.pointwise:
+            mapped = jax.vmap(mapped, (0, None))
+        return chunk.length, mapped(chunk.columns["x"], list(chunk.start))

@@ -1,0 +1,89 @@
+"""Compiled programs. One runs a kernel on each of a call's chunks, however many there are."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.batch.layout import Demands, Layout, compiler_options
+from jaxfit.core.setup import Function
+from jaxfit.core.sums import Tiling
+
+
+class Kernel(Protocol):
+    """Work on one chunk. It must be hashable: equal kernels share a program."""
+
+    @property
+    def demands(self) -> Demands: ...
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: Any, chunk: Any
+    ) -> tuple[Any, Array | None]:
+        """Give a tree of ``(..., C)`` arrays, and an ``(N, C)`` one or None."""
+
+
+class Program(NamedTuple):
+    """``call(constants, common, block, chunks)`` gives a ``(rows, curves)`` table and the points."""
+
+    call: Callable
+    unpack: Callable[[np.ndarray], Any]  # from a table's rows back to the kernel's tree
+    rows: int
+    point_dtype: Any  # None if the kernel has no output per point
+
+
+def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dict) -> Callable:
+    """The function that a program compiles. Tracing it notes the output's structure in ``seen``."""
+
+    def run(constants: Sequence, common: Any, block: Any, chunks: Array) -> tuple[Array, Any]:
+        def work(chunk: Any) -> tuple[Array, Any]:
+            per_curve, per_point = kernel(function, layout.tiling, constants, common, chunk)
+            leaves, seen["tree"] = jax.tree.flatten(per_curve)
+            seen["shapes"] = [leaf.shape[:-1] for leaf in leaves]
+            # One table is one transfer, where a dozen arrays would each cost a call.
+            rows = [leaf.reshape(-1, layout.lanes).astype(chunk.start.dtype) for leaf in leaves]
+            return jnp.concatenate(rows), per_point
+
+        # Traced once, for the shapes and the loop alike.
+        first = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
+        closed, shapes = jax.make_jaxpr(work, return_shape=True)(first)
+
+        def visit(index: Array, outputs: tuple) -> tuple:
+            chunk = [array[index] for array in jax.tree.leaves(block)]
+            found = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *chunk)
+            return tuple(o.at[index].set(f) for o, f in zip(outputs, found, strict=True))
+
+        empty = [jnp.zeros((layout.chunks, *s.shape), s.dtype) for s in jax.tree.leaves(shapes)]
+        table, *points = lax.fori_loop(0, chunks, visit, tuple(empty))
+        return table, points[0] if points else None
+
+    return run
+
+
+@lru_cache(maxsize=256)
+def program(
+    kernel: Kernel, function: Function, layout: Layout, device: Any, tree: Any, shapes: tuple
+) -> Program:
+    """Compile for arguments with this structure and these shapes and types."""
+    seen: dict[str, Any] = {}
+    place = jax.sharding.SingleDeviceSharding(device)
+    arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape, sharding=place) for shape in shapes)
+    lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
+    edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
+    pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))
+
+    def unpack(table: np.ndarray) -> Any:
+        curves = table.shape[1]
+        leaves = [
+            table[a:b].reshape(*shape, curves) if shape else table[a] for a, b, shape in pieces
+        ]
+        return seen["tree"].unflatten(leaves)
+
+    points = lowered.out_info[1]
+    return Program(
+        lowered.compile(compiler_options(device)), unpack, edges[-1], points and points.dtype
+    )

@@ -1,0 +1,61 @@
+"""A model as it stood when a fit was asked for, in the form that kernels call."""
+
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.models.base import Model
+from jaxfit.models.tracing import Traced, Tracer
+
+
+class Source:
+    """Traces a model for predictors shaped like ``point``, one point's x."""
+
+    def __init__(self, model: Model, point: Any, dtype: np.dtype) -> None:
+        self.model, self.point, self.dtype = model, point, dtype
+        self.x64 = dtype == np.float64
+        shapes = tuple(point) if isinstance(point, list) else (point,)
+        structs = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
+        x = structs if isinstance(point, list) else structs[0]
+        self._tracer = Tracer(model.function, model.name, x, len(model.names))
+        self._whole: dict[int, tuple[Traced, list]] = {}
+        with jax.enable_x64(self.x64):
+            self._point = self._kept(self._tracer.pointwise())
+
+    def __reduce__(self) -> tuple:
+        return source_for, (self.model, self.point, self.dtype)
+
+    @property
+    def pointwise(self) -> bool:
+        return self._point is not None
+
+    def for_length(self, length: int) -> tuple[Traced, list]:
+        """The function for curves of this length, and its constants."""
+        if self._point is not None:
+            return self._point
+        if length not in self._whole:
+            with jax.enable_x64(self.x64):
+                self._whole[length] = self._kept(self._tracer.whole(length))
+        return self._whole[length]
+
+    @staticmethod
+    def _kept(traced: Any) -> Any:
+        """With copies of the constants, which their owner is free to change afterwards."""
+        if traced is None:
+            return None
+        is_tracer = lambda const: isinstance(const, jax.core.Tracer)  # noqa: E731
+        return traced[0], [const if is_tracer(const) else np.array(const) for const in traced[1]]
+
+
+def source_for(model: Model, point: Any, dtype: np.dtype) -> Source:
+    """``point`` is a shape, or a list of shapes for a tuple of predictors."""
+    if model.built_in:
+        return _unchanging(model, isinstance(point, list), tuple(point), dtype)
+    return Source(model, point, dtype)
+
+
+@lru_cache(maxsize=256)
+def _unchanging(model: Model, several: bool, point: tuple, dtype: np.dtype) -> Source:
+    return Source(model, list(point) if several else point, dtype)

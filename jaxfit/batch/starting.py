@@ -1,0 +1,114 @@
+"""Where each curve's minimisations begin."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxfit.batch import kernels
+from jaxfit.batch.job import Job
+from jaxfit.core.families import Family, Working
+from jaxfit.core.objectives import Squares
+from jaxfit.core.solution import Solution
+
+
+def first_starts(job: Job) -> np.ndarray:
+    """``(starts, parameters, curves)``, the most promising first."""
+    model, setup = job.source.model, job.setup
+    missing = np.isnan(_distinct(job.start)[: len(model.names)]).any(1)
+    wanted = [i for i in (*setup.free, *model.indices(model.anchored)) if i < len(missing)]
+    if not missing[wanted].any():
+        return _agree(job, job.start[None])
+
+    guess, starts = model.starter(), job.start[None]
+    if guess and (missing[list(guess.anchors)].any() or not setup.linear):
+        kernel = kernels.Start(setup._replace(shared=0), guess)
+        starts = job.run(kernel, job.start)[0]
+        if setup.shared:
+            # Once the shared parameters have one value, the others can be guessed to suit it.
+            shared = np.isin(np.arange(len(job.start)), setup.free[-setup.shared :])[:, None]
+            starts = job.run(kernel, np.where(shared, _agree(job, starts[:1])[0], job.start))[0]
+    elif not setup.linear and _is_linear(job):
+        starts = _least_squares_starts(job)
+
+    default = 0 if setup.linear else 1
+    defaults = np.array([model.defaults.get(name, default) for name in job.names], float)[:, None]
+    open_rows = np.isin(np.arange(len(job.names)), wanted)[:, None]
+    if starts.shape[-1] > 1 and not starts.strides[-1]:
+        filled = np.where(open_rows & np.isnan(starts[..., :1]), defaults, starts[..., :1])
+        return np.broadcast_to(filled, starts.shape)
+    guessed = np.where(np.isfinite(starts), starts, defaults)
+    return _agree(job, np.where(open_rows & np.isnan(job.start), guessed, job.start))
+
+
+def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) -> list[np.ndarray]:
+    """Further starts around ``start``. All curves get the same draws, so none affects another."""
+    from scipy.special import ndtri
+
+    free = [i for i in job.setup.free if i < len(job.source.model.names)]
+    random = np.random.default_rng(job.options.seed)
+    # A Latin hypercube: each parameter's draws cover its whole range.
+    strata = random.permuted(np.tile(np.arange(count), (len(free), 1)), axis=1).T
+    draws = (strata + random.uniform(size=strata.shape))[:, :, None] / count
+    centre, low, high = start[free], job.low[free], job.high[free]
+    positive = np.isin(free, job.setup.logarithmic)[:, None]
+    inside = (centre >= best.x_min) & (centre <= best.x_max) & ~positive
+    starts = []
+    with np.errstate(all="ignore"):
+        for share in draws:
+            values = np.where(centre == 0, ndtri(share), centre * np.exp(1.5 * ndtri(share)))
+            values *= np.where((random.uniform(size=share.shape) < 0.15) & ~positive, -1, 1)
+            # A start within the range of x may well be a position, so try it all along the curve.
+            along = inside & (random.uniform(size=share.shape) < 0.5)
+            values = np.where(along, best.x_min + share * (best.x_max - best.x_min), values)
+            decades = (low > 0) & (high > 100 * low)
+            boxed = np.where(decades, low * (high / low) ** share, low + share * (high - low))
+            moved = np.array(start)
+            moved[free] = np.where(np.isfinite(boxed), boxed, values)
+            starts.append(_agree(job, moved[None])[0])
+    return starts
+
+
+def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray:
+    """``start`` with the free parameters at their fitted values, where they have any."""
+    values, free = np.array(start), list(job.setup.free)
+    values[free] = np.where(np.isnan(solution.params), values[free], solution.params)
+    return values
+
+
+def _is_linear(job: Job) -> bool:
+    count = len(job.source.model.names)
+    function = job.source.for_length(max(int(job.curves.lengths.max()), 1))[0]
+    free = tuple(i for i in job.setup.free if i < count)
+    return bool(free) and function.is_linear(free, count)
+
+
+def _least_squares_starts(job: Job) -> np.ndarray:
+    """For a linear model under another objective: the least-squares solution."""
+    count, objective = len(job.source.model.names), job.setup.objective
+    free = tuple(i for i in job.setup.free if i < count)
+    plain = Working(objective) if isinstance(objective, Family) else Squares()
+    setup = job.setup._replace(objective=plain, free=free, shared=0, linear=True, clip=False)
+    simple = replace(job, setup=setup, low=job.low[:count], high=job.high[:count])
+    start = np.array(job.start[:count])
+    start[list(free)] = 0
+    outcome = simple.attempt(start, 2)
+    return np.vstack([with_solution(simple, start, outcome.solution), job.start[count:]])[None]
+
+
+def _agree(job: Job, starts: np.ndarray) -> np.ndarray:
+    """The starts with each shared parameter at its median over the group."""
+    if job.groups is None:
+        return starts
+    starts, groups = np.array(starts), job.groups
+    firsts = np.cumsum(np.bincount(groups)) - np.bincount(groups)
+    for start in starts:
+        for index in job.setup.free[-job.setup.shared :]:
+            known = np.bincount(groups, ~np.isnan(start[index])).astype(int)
+            middle = firsts + np.maximum(known - 1, 0) // 2
+            start[index] = start[index][np.lexsort((start[index], groups))[middle[groups]]]
+    return starts
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """One column, if they are all views of the same one."""
+    return values if values.strides[-1] else values[:, :1]

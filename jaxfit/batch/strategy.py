@@ -1,0 +1,156 @@
+"""Which minimisations are run, so that easy curves are quick and hard ones are right.
+
+Every curve gets the fast solver from its best start. Those that this leaves in doubt get the
+model's other starts, then the sturdy solver, and last a cautious run from the beginning.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxfit.batch.job import Job, Outcome, join_labels, subset
+from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
+from jaxfit.core.solution import Solution
+from jaxfit.status import Status
+
+_FAST_ITERATIONS = 100
+_BOLDNESS = 1.0
+_WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
+
+
+def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outcome, np.ndarray]:
+    """The outcome for every curve, and the values of all parameters, fixed ones included."""
+    if job.source.pointwise and len(job.curves):
+        return _solve(job, progress)
+    if not len(job.curves):
+        outcome, values = solve(_one_empty_curve(job))
+        return outcome.take(np.arange(0)), values[:, :0]
+    # A model that is not pointwise would see the points that are left out, so they are deleted.
+    present = job.curves.present()
+    if present.all():
+        return _solve(job, progress)
+    outcome, values = _solve(replace(job, curves=job.curves.only(present)), progress)
+    if outcome.kept is not None:
+        present[present] = outcome.kept
+    return Outcome(
+        outcome.solution, None if outcome.kept is None else present, job.curves.lengths
+    ), values
+
+
+def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
+    starts, limit = first_starts(job), job.options.max_iter
+    fast = min(limit, _FAST_ITERATIONS)
+    best = job.attempt(starts[0], fast, groups=job.groups, boldness=_BOLDNESS, progress=progress)
+    solution = best.solution
+
+    if len(starts) > 1:
+        _try(job, best, starts[1:], _rows(job, ~_well_measured(job, solution)), fast)
+    if (job.options.starts or 1) > 1 and not job.setup.linear:
+        further = scattered_starts(job, starts[0], solution, (job.options.starts or 1) - 1)
+        _try(job, best, further, np.arange(len(job.curves)), fast)
+
+    spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
+    rows = _rows(job, (solution.doubtful > 0) & ~spent)
+    if len(rows):
+        so_far = best.take(rows).solution
+        onward = with_solution(job, starts[0][:, rows], so_far)
+        # Its start is a fit, so the errors of all that follows are the sturdy solver's.
+        again = job.attempt(onward, max(limit - fast, 1), rows, subset(job.groups, rows), True)
+        again.solution.iterations[:] += so_far.iterations
+        best.update(rows, again)
+        failed = np.zeros(len(job.curves), bool)
+        failed[rows] = ~np.isin(again.solution.status, (Status.CONVERGED, Status.OVERCLIPPED))
+        if len(starts) == 1 and not job.setup.linear:
+            _try(job, best, starts, _rows(job, failed), limit, sturdy=True)
+    return best, starts[0]
+
+
+def _try(
+    job: Job,
+    best: Outcome,
+    starts: Sequence[np.ndarray] | np.ndarray,
+    rows: np.ndarray,
+    max_iter: int,
+    sturdy: bool = False,
+) -> None:
+    """Fit the curves at ``rows`` from each start, and keep whatever improves on ``best``."""
+    if not len(rows):
+        return
+    groups, at_once = subset(job.groups, rows), max(1, 2**14 // len(rows))
+    for begin in range(0, len(starts), at_once):
+        batch = [start[:, rows] for start in starts[begin : begin + at_once]]
+        labels = join_labels([groups] * len(batch))
+        found = job.attempt(np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy)
+        for offset in range(0, len(batch) * len(rows), len(rows)):
+            rival = found.take(offset + np.arange(len(rows)))
+            wins = np.flatnonzero(_beats(job, rival.solution, best.take(rows).solution, groups))
+            best.update(rows[wins], rival.take(wins))
+
+
+def _beats(job: Job, new: Solution, old: Solution, groups: np.ndarray | None) -> np.ndarray:
+    """A lower score wins. Between two that are the same minimum, the better status does."""
+
+    def pooled(values: np.ndarray) -> np.ndarray:
+        return values if groups is None else np.bincount(groups, np.nan_to_num(values))[groups]
+
+    with np.errstate(all="ignore"):
+        new_score, old_score = (pooled(_score(job, solution)) for solution in (new, old))
+        new_fitted, old_fitted = (pooled(1.0 * ~np.isnan(s.cost)) for s in (new, old))
+        tie = np.abs(new_score - old_score) <= 1e-8 * np.abs(old_score)
+    better = np.where(tie, pooled(new.status) < pooled(old.status), new_score < old_score)
+    return np.where(new_fitted == old_fitted, better, new_fitted > old_fitted)
+
+
+def _score(job: Job, solution: Solution) -> np.ndarray:
+    if getattr(job.setup.objective, "estimates_scale", False):
+        return solution.loss_scale  # costs at different scales cannot be compared
+    if not job.setup.clip:
+        return solution.cost
+    # A clipped point costs what it would have at the threshold.
+    penalty = job.options.clip.k**2 * solution.n_clipped
+    if job.absolute:
+        return solution.cost + penalty
+    return (
+        solution.cost
+        / solution.n_points
+        * np.exp(penalty / (solution.n_points + solution.n_clipped))
+    )
+
+
+def _well_measured(job: Job, solution: Solution) -> np.ndarray:
+    """Curves that leave no room for another minimum: a tight, unbounded fit of every point."""
+    setup = job.setup
+    shapes = [
+        i for i, index in enumerate(setup.free) if index in (*setup.logarithmic, *setup.scales)
+    ]
+    with np.errstate(all="ignore"):
+        # Where the model fits badly the errors mean little, so they are widened to match.
+        excess = np.fmax(solution.chi2 / (solution.dof * solution.dispersion), 1)
+        variance = solution.cov[shapes, shapes] * excess / solution.params[shapes] ** 2
+    tight = (variance < _WELL_MEASURED**2).all(0) & ~solution.at_bound.any(0)
+    settled = tight & (solution.status == Status.CONVERGED) & (solution.n_clipped == 0)
+    return settled | (solution.status >= Status.TOO_FEW_POINTS)
+
+
+def _rows(job: Job, flags: np.ndarray) -> np.ndarray:
+    """The flagged curves, with the others of their groups."""
+    if job.groups is not None:
+        flags = np.bincount(job.groups, flags)[job.groups] > 0
+    return np.flatnonzero(flags)
+
+
+def _one_empty_curve(job: Job) -> Job:
+    """A stand-in for an empty batch, whose outcome has the right fields."""
+    lead = 2 if job.curves.dense else 1
+    curves = job.curves.map(lambda a: np.full((1, 1, *a.shape[lead:]), np.nan))
+    blank = np.full((len(job.names), 1), np.nan)
+    return replace(
+        job,
+        curves=replace(curves, shape=(1,), ragged_offsets=None),
+        start=blank,
+        low=blank,
+        high=blank,
+        groups=None if job.groups is None else np.zeros(1, int),
+    )

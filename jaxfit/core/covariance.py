@@ -1,0 +1,81 @@
+"""The errors of the parameters at a solution."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.core.families import Family
+from jaxfit.core.groups import Groups
+from jaxfit.core.linalg import Factors, Normal, System, eliminate, matmul
+from jaxfit.core.losses import Robust
+from jaxfit.core.problem import Problem
+
+
+class Curvature(NamedTuple):
+    factors: Factors
+    inverse: Array  # (P, P, C), over the directions that the data determine
+    unbounded: Array  # (P, C): the parameter is part of a direction that they do not
+    inflation: Array  # (C,): the largest variance inflation factor, which gauges the condition
+
+
+def invert(system: System, groups: Groups, pinned: Array, present: Array) -> Curvature:
+    """Invert JᵀJ. Rank is judged with unit columns, so that it does not depend on units."""
+    factors = eliminate(system, groups, pinned)
+    squares = groups.join(system.squares()[:-1])
+    inverse = factors.inverse()
+    # The basis vector of a singular direction is a move that the data cannot see.
+    singular = (factors.weights == 0) & ~pinned & present
+    share = factors.basis**2 * squares[:, None]
+    involved = share > system.resolution() ** 0.5 * squares
+    unbounded = singular | (involved & singular).any(1)
+    inflation = (jnp.diagonal(inverse).T * squares).max(0)
+    return Curvature(factors, inverse, groups.join(unbounded.astype(int)) > 0, inflation)
+
+
+def sandwich(problem: Problem, params: Array, factors: Factors) -> tuple[Array, Array]:
+    """A robust fit's covariance H⁻¹·Σψ²jjᵀ·H⁻¹, and the variance that its cost behaves as if it had.
+
+    It is worked out in the basis that makes J orthonormal, where nothing is ill-conditioned.
+    """
+    objective, groups = problem.setup.objective, problem.groups
+    assert isinstance(objective, Robust)
+    counted = problem.points.weight > 0
+    misfit = problem.terms(params).misfit
+    _, slope, curvature = objective.shape(misfit, problem.values[-1])
+    stand_in = objective.working_curvature(slope, curvature)
+    along = factors.project(problem.rows(params)[:, :-1])
+
+    def moment(weight: Array) -> Array:
+        weight = jnp.where(stand_in > 0, weight / stand_in, 0)
+        return jnp.einsum("nc,nic,njc->ijc", weight, along, along, precision=lax.Precision.HIGHEST)
+
+    bread = Normal(jnp.pad(moment(curvature), ((0, 1), (0, 1), (0, 0))))
+    exact = eliminate(bread, groups, factors.weights == 0)
+    lever = exact.basis * exact.weights
+    meat = matmul(lever.swapaxes(0, 1), matmul(moment((slope * misfit) ** 2), lever))
+    if shared := groups.shared:
+        meat = meat.at[-shared:, -shared:].set(groups.total(meat[-shared:, -shared:]))
+    back = matmul(factors.basis * jnp.sqrt(factors.weights), exact.basis)
+    cov = matmul(back, matmul(meat, back.swapaxes(0, 1)))
+    lost = groups.anywhere(((exact.weights == 0) & (factors.weights > 0)).any(0))
+    influence = groups.total(((slope * misfit) ** 2).sum(0))
+    return jnp.where(lost, jnp.inf, cov), influence / groups.total((curvature * counted).sum(0))
+
+
+def separated(problem: Problem, params: Array, system: System, held: Array, tol: Array) -> Array:
+    """The parameters that rest on points fitted as certain, such as a group whose counts are all 0.
+
+    Their optimum is at infinity, though the gain on the way there falls below any tolerance.
+    """
+    assert isinstance(problem.setup.objective, Family)
+    groups, points = problem.groups, problem.points
+    low, high = problem.setup.objective.domain
+    certain = ((points.y == low) | (points.y == high)) & (points.weight > 0)
+    certain &= problem.terms(params).cost < jnp.maximum(100 * tol**2, 1e-8)
+    factors = eliminate(system, groups, held)
+    along = factors.project(problem.rows(params)[:, :-1]) * certain[:, None]
+    # Each parameter's variance, and the part of it that comes from those points.
+    lever = factors.basis * jnp.sqrt(factors.weights)
+    part = (matmul(along, lever.swapaxes(0, 1)) ** 2).sum(0)
+    return groups.join(part) > 0.5 * (lever**2).sum(1)

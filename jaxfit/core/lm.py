@@ -1,0 +1,174 @@
+"""Levenberg-Marquardt, with MINPACK's trust region, for every lane of a chunk at once."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.core.groups import Groups
+from jaxfit.core.linalg import System, eliminate, gradient
+from jaxfit.core.steps import constrained_step
+from jaxfit.core.sums import add_up
+from jaxfit.status import Status
+
+RUNNING = -1
+
+
+class Local(NamedTuple):
+    """The cost at a point and its quadratic model there."""
+
+    cost: Array
+    system: System
+    patched: Array  # some derivative was not finite, and was replaced
+
+
+class Task(NamedTuple):
+    """What stays the same through a minimisation."""
+
+    evaluate: Callable[[Array], Local]
+    groups: Groups
+    low: Array
+    high: Array
+    stride: Array  # (P, C): the longest move of each parameter in one step
+    dof: Array
+    magnitude: Array  # Σ (y/sigma)², which sets the rounding error of the residuals
+    largest_variance: Array  # 1 where sigma is absolute, else infinity
+    tol: Array
+    max_iter: Array
+    boldness: Array  # the first trust radius, as a multiple of the start's own size
+    linear: bool
+    damped: bool
+
+
+class State(NamedTuple):
+    params: Array
+    local: Local
+    status: Array
+    iterations: Array
+    scale: Array  # the largest norm that each Jacobian column has had
+    radius: Array
+    decrement: Array  # the undamped step's gain: the squared distance to the optimum
+    idle: Array  # steps that achieved nothing measurable
+    trial: Array
+    promise: Array  # the gain that the quadratic model predicts for the trial
+
+
+def select(condition: Array, yes: Any, no: Any) -> Any:
+    """Choose between two trees of arrays, lane by lane."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State:
+    """The state whose first step evaluates ``start``."""
+    zero, size = jnp.zeros_like(start[0]), len(start) + 1
+    local = Local(zero, form(jnp.zeros((size, size, *zero.shape), zero.dtype)), zero > 0)
+    count = jnp.zeros_like(status)
+    return State(start, local, status, count - 1, 0 * start, zero, zero, count, start, zero)
+
+
+def minimize(task: Task, state: State, patience: Array) -> State:
+    """Step until no more than ``patience`` lanes are still running."""
+    return lax.while_loop(
+        lambda state: (state.status == RUNNING).sum() > patience,
+        lambda state: _step(task, state),
+        state,
+    )
+
+
+def rounding(task: Task, state: State) -> Array:
+    """The squared norm of the rounding error in a group's residuals."""
+    terms = add_up(state.local.system.squares()[:-1] * state.params**2)
+    return jnp.finfo(terms.dtype).eps ** 2 * task.groups.total(task.magnitude + terms)
+
+
+def _step(task: Task, old: State) -> State:
+    """One pass over the data: judge the trial point, test for the end, and choose the next."""
+    state = _judge(task, old, task.evaluate(old.trial))
+    groups, system, params = task.groups, state.local.system, state.params
+
+    downhill = gradient(system, groups)
+    held = ((params <= task.low) & (downhill <= 0)) | ((params >= task.high) & (downhill >= 0))
+    undamped = eliminate(system, groups, held)
+    decrement = groups.total(system.gain(undamped.step))
+    state = state._replace(
+        decrement=decrement, idle=jnp.where(decrement < 0.8 * old.decrement, old.idle, state.idle)
+    )
+    running = state.status == RUNNING
+    status = jnp.where(running, _verdict(task, state), state.status)
+
+    to_low, to_high = task.low - params, task.high - params
+    room = jnp.maximum(to_low, -task.stride), jnp.minimum(to_high, task.stride)
+    radius = state.radius if task.damped else jnp.full_like(state.radius, jnp.inf)
+    active = groups.anywhere(status == RUNNING)
+    step = constrained_step(system, groups, undamped, held, room, state.scale, radius, active)
+    if not task.damped:
+        step *= jnp.minimum(1, state.radius / _length(task, state, step))
+    trial = jnp.where(
+        step <= to_low, task.low, jnp.where(step >= to_high, task.high, params + step)
+    )
+    promise = groups.total(system.gain(trial - params))
+    return state._replace(status=status, trial=trial, promise=promise)
+
+
+def _judge(task: Task, old: State, local: Local) -> State:
+    """Take or refuse the trial point, and resize the trust region by how well it was predicted."""
+    groups, running, first = task.groups, old.status == RUNNING, old.iterations < 0
+    finite = jnp.isfinite(local.cost + add_up(local.system.squares()))
+    status = jnp.where(running & first & ~finite, int(Status.NONFINITE), old.status)
+    running = status == RUNNING
+
+    fall = jnp.where(finite, old.local.cost - local.cost, -jnp.inf)
+    gain = groups.total(jnp.where(running, fall, 0))
+    noise = _cost_noise(task, old)
+    # Where the cost cannot tell two points apart the gradient still can, so trust the model.
+    unmeasurable = (jnp.abs(old.promise) <= noise) & (gain >= -noise)
+    ratio = jnp.where(unmeasurable, 1, jnp.where(old.promise > 0, gain / old.promise, -1))
+    accept = groups.anywhere(running) & (first | (ratio > 1e-4))
+
+    local = select(accept & running, local, old.local)
+    squares = local.system.squares()
+    state = old._replace(
+        params=jnp.where(accept, old.trial, old.params),
+        local=local,
+        status=status,
+        iterations=old.iterations + groups.anywhere(running),
+        scale=jnp.maximum(old.scale, jnp.sqrt(groups.join(squares[:-1]))),
+        idle=jnp.where(first | (gain > noise), 0, old.idle + ~(jnp.abs(old.promise) > noise)),
+    )
+
+    length = _length(task, state, old.trial - old.params)
+    shrunk = jnp.minimum(length, old.radius) * jnp.where(ratio < -2, 0.25, 0.5)
+    radius = jnp.where(ratio < 0.25, shrunk, old.radius)
+    radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), radius)
+    size = jnp.maximum(_length(task, state, old.trial), 1e-2 * jnp.sqrt(groups.total(squares[-1])))
+    opening = jnp.inf if task.linear or not task.damped else task.boldness * size
+    return state._replace(radius=jnp.where(first, opening, radius))
+
+
+def _verdict(task: Task, state: State) -> Array:
+    squares = task.groups.total(state.local.system.squares()[-1])
+    variance = jnp.minimum(squares / jnp.maximum(task.dof, 1), task.largest_variance)
+    arrived = state.decrement <= task.tol**2 * variance + rounding(task, state)
+    if task.linear:
+        arrived &= state.iterations > 0  # the step is exact, so it is always worth taking
+    stuck = state.idle >= 3
+    # A model can round worse than its size suggests: by cancelling, or by integrating an ODE.
+    at_noise_floor = state.decrement <= 1e-6 * variance + 10 * _cost_noise(task, state)
+    status = jnp.where(state.iterations >= task.max_iter, int(Status.MAX_ITERATIONS), RUNNING)
+    status = jnp.where(stuck, int(Status.STALLED), status)
+    converged = arrived | (stuck & at_noise_floor)
+    return jnp.where(converged, int(Status.CONVERGED), status).astype(state.status.dtype)
+
+
+def _cost_noise(task: Task, state: State) -> Array:
+    """The rounding error of a group's cost: |r + e|² - |r|², and that of the sum itself."""
+    error = rounding(task, state)
+    squares = task.groups.total(state.local.system.squares()[-1])
+    summing = jnp.finfo(error.dtype).eps * task.groups.total(jnp.abs(state.local.cost))
+    return 2 * jnp.sqrt(squares) * jnp.sqrt(error) + error + 4 * summing
+
+
+def _length(task: Task, state: State, step: Array) -> Array:
+    return jnp.sqrt(task.groups.dot(state.scale * step, state.scale * step))

@@ -1,0 +1,68 @@
+"""A chunk's data: which points count, and what they say before any model is fitted."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_CONSUMED = "sigma", "where", "y_cov"  # columns that end up in the weights
+
+
+class Points(NamedTuple):
+    """Arrays of ``(N, C)``, or one curve's or point's share of them under ``vmap``."""
+
+    x: Any  # an array, or a tuple of predictors
+    y: Array
+    weight: Array  # 1/sigma, and zero for a point that is left out
+    extra: dict[str, Array]  # whatever else the objective reads
+
+
+def present(columns: dict[str, Any], xp: Any = jnp) -> Any:
+    """Which points have all of their values. ``xp`` is the array library that holds them."""
+    keep = ~_flag_any(xp.isnan, columns)
+    if "where" in columns:
+        keep &= columns["where"] != 0
+    if "trials" in columns:
+        keep &= (columns["trials"] != 0) | (columns["y"] != 0)
+    return keep & (columns["sigma"] != xp.inf) if "sigma" in columns else keep
+
+
+def faults(columns: dict[str, Any], xp: Any = jnp) -> dict[str, Any]:
+    """The points that no objective can use, by cause."""
+    found = {"an infinite value": _flag_any(xp.isinf, columns)}
+    if "sigma" in columns:
+        found["a sigma of zero or less"] = columns["sigma"] <= 0
+    return found
+
+
+def gather(columns: dict[str, Any], keep: Array, first: Array) -> Points:
+    """The points to ``keep``. Others become weightless copies of point ``first``, as 0·NaN is NaN."""
+    weight = jnp.where(keep, 1 / columns["sigma"] if "sigma" in columns else 1, 0)
+
+    def mend(column: Array) -> Array:
+        inner = tuple(range(1, column.ndim - 1))
+        index = jnp.expand_dims(first, (0, *inner))
+        stand_in = jnp.take_along_axis(column, index, 0, mode="clip")
+        stand_in = jnp.where(jnp.isfinite(stand_in), stand_in, 1)
+        return jnp.where(jnp.expand_dims(keep, inner), column, stand_in)
+
+    rest = {name: column for name, column in columns.items() if name not in _CONSUMED}
+    rest = jax.tree.map(mend, rest)
+    x, y = rest.pop("x"), rest.pop("y")
+    return Points(x, y, weight.astype(y.dtype), rest)
+
+
+def abscissa(x: Any) -> Array:
+    """The predictor whose range a result reports: the first."""
+    first = jax.tree.leaves(x)[0]
+    return first if first.ndim == 2 else first[:, 0]
+
+
+def _flag_any(test: Any, columns: dict[str, Any]) -> Any:
+    flags = test(columns["y"])
+    # A covariance has entries for absent points too, and is judged when it is factorised.
+    for column in jax.tree.leaves({**columns, "y": None, "y_cov": None}):
+        found = test(column)
+        flags = flags | (found.any(1) if found.ndim > flags.ndim else found)
+    return flags

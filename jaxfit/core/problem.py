@@ -1,0 +1,201 @@
+"""A model, an objective and a chunk's points, as one function of the free parameters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit.core.groups import Groups
+from jaxfit.core.linalg import Normal, Triangle
+from jaxfit.core.lm import Local
+from jaxfit.core.objectives import Terms
+from jaxfit.core.points import Points
+from jaxfit.core.setup import Setup
+from jaxfit.core.sums import SUM, Tiling, add_up, fold, over_tiles
+
+# Beyond this many parameters, one sum per entry of the normal equations compiles too slowly.
+WIDE = 8
+
+
+@dataclass(frozen=True)
+class Problem:
+    setup: Setup
+    tiling: Tiling
+    constants: Sequence[Array]
+    points: Points
+    count: Array  # how many rows hold points in any lane
+    values: Array  # (all parameters, C): read for the fixed ones
+    groups: Groups = Groups()  # noqa: RUF009
+    signs: Array | None = None  # (P, C): ±1 where the solver's coordinate is a logarithm, else 0
+
+    def among(self, indices: Sequence[int]) -> Array:
+        """``(P, 1)``: which free parameters have these numbers."""
+        return jnp.array([index in indices for index in self.setup.free])[:, None]
+
+    def weighted(self, weight: Array) -> "Problem":
+        return replace(self, points=self.points._replace(weight=weight))
+
+    def inward(self, values: Array) -> Array:
+        """The solver's coordinates for values of the free parameters."""
+        if self.signs is None:
+            return values
+        logarithm = self.signs * jnp.log(jnp.maximum(self.signs * values, 0))
+        return jnp.where(self.signs != 0, logarithm, values)
+
+    def outward(self, params: Array) -> tuple[Array, Array]:
+        """The free parameters' values, and their derivatives by the solver's coordinates."""
+        if self.signs is None:
+            return params, jnp.ones_like(params)
+        size = jnp.exp(self.signs * params)
+        return jnp.where(self.signs != 0, self.signs * size, params), size
+
+    def terms(self, params: Array, tile: Points | None = None) -> Terms:
+        """The objective at each point."""
+        return self._each_point(self._terms, self.outward(params)[0], tile or self.points)
+
+    def rows(self, params: Array) -> Array:
+        """[J r] for each point's first output, shaped ``(N, P + 1, C)``."""
+        values, stretch = self.outward(params)
+        rows = self._each_point(self._rows, values, self.points)[1]
+        return _stack(rows[:1]) * _with_residual(stretch)
+
+    def evaluate(self, params: Array) -> Local:
+        """The cost and its quadratic model, in one pass over the points."""
+        values, stretch = self.outward(params)
+        stretch = _with_residual(stretch)
+        linearize = partial(self._each_point, self._rows, values)
+        if self.setup.sturdy:
+            cost, probe, matrix = self._accumulate(
+                linearize, lambda m, r: Triangle(m).including(r)[0]
+            )
+            return Local(cost, Triangle(matrix * stretch), jnp.zeros(cost.shape, bool))
+        if len(params) > WIDE:
+            cost, probe, matrix = self._accumulate(linearize, _add_gram)
+        else:
+            cost, probe, matrix = self._add_products(linearize)
+        return Local(cost, Normal(matrix * stretch * stretch[:, None]), ~jnp.isfinite(probe))
+
+    def _add_products(self, linearize: Callable) -> tuple[Array, Array, Array]:
+        size = len(self.setup.free) + 1
+        pairs = [(i, j) for i in range(size) for j in range(i + 1)]
+        plain = self.setup.objective.cost_is_squares
+
+        def products(tile: Points) -> list[Array]:
+            cost, rows, probe = linearize(tile)
+            entries = [add_up(jnp.stack([row[i] * row[j] for row in rows])) for i, j in pairs]
+            return [*entries, probe] if plain else [*entries, probe, cost]
+
+        reductions = [SUM] * (len(pairs) + (1 if plain else 2))
+        sums = fold(products, reductions, self.points, self.count, self.tiling)
+        index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
+        matrix = jnp.stack([jnp.stack([sums[entry] for entry in line]) for line in index])
+        return sums[-2 if plain else -1], sums[len(pairs)], matrix
+
+    def _accumulate(self, linearize: Callable, include: Callable) -> tuple[Array, Array, Array]:
+        def update(totals: tuple, tile: Points) -> tuple:
+            cost, rows, probe = linearize(tile)
+            return (
+                totals[0] + cost.sum(0),
+                totals[1] + probe.sum(0),
+                include(totals[2], _stack(rows)),
+            )
+
+        zero, size = jnp.zeros_like(self.values[0]), len(self.setup.free) + 1
+        totals = zero, zero, jnp.broadcast_to(zero, (size, size, len(zero)))
+        return over_tiles(update, totals, self.points, self.count, self.tiling.rows)
+
+    def _each_point(self, function: Callable, values: Array, tile: Points) -> Any:
+        """Map ``function(free, fixed, point)`` over a tile, or over its curves if they go whole."""
+        wide = len(values) > WIDE
+        mapped = jax.vmap(function, in_axes=-1, out_axes=-1)
+        if self.setup.function.pointwise and self.setup.objective.pointwise:
+            mapped = jax.vmap(mapped, in_axes=(None, None, 0))
+        return mapped(values if wide else list(values), list(self.values), tile)
+
+    def _bind(self, free: Any, fixed: list[Array]) -> tuple[Callable, list[Array]]:
+        """The model as a function of x alone, and the objective's own parameters."""
+        params = list(fixed)
+        for position, value in zip(self.setup.free, free, strict=True):
+            params[position] = value
+        split = len(params) - len(self.setup.objective.nuisance)
+
+        def predict(x: Any) -> Array:
+            return self.setup.function(self.constants, x, params[:split])
+
+        whole = self.setup.function.pointwise and not self.setup.objective.pointwise
+        return jax.vmap(predict) if whole else predict, params[split:]
+
+    def _terms(self, free: Any, fixed: list[Array], point: Points) -> Terms:
+        objective, bound = self.setup.objective, self._bind(free, fixed)
+        point = objective.locate(*bound, point)
+        return objective.terms(objective.outputs(*bound, point), point)
+
+    def _rows(self, free: Any, fixed: list[Array], point: Points) -> tuple[Array, list, Array]:
+        """A point's cost, its [J r] for each output, and a sum that is finite if all of J was."""
+        objective = self.setup.objective
+        point = objective.locate(*self._bind(free, fixed), point)
+
+        def outputs(free: Any) -> list[Array]:
+            return objective.outputs(*self._bind(free, fixed), point)
+
+        terms = objective.terms(outputs(free), point)
+        jacobians = _jacobians(outputs, free)
+        probe = sum(_total(jacobian) for jacobian in jacobians)
+        # Autodiff gives NaN where a term has saturated, as a Hill curve does at dose zero. Zero is
+        # nearly always the true derivative there, and the sturdy pass makes sure.
+        spare = jax.tree.map(jnp.zeros_like, jacobians)
+        if self.setup.sturdy:
+            spare = _differences(outputs, free)
+        jacobians = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), jacobians, spare)
+        rows = [
+            [*(column * factor for column in jacobian), residual]
+            if isinstance(jacobian, list)
+            else jnp.moveaxis(jnp.concatenate([jacobian * factor, residual[None]]), 0, -1)
+            for jacobian, (residual, factor) in zip(jacobians, terms.rows, strict=True)
+        ]
+        return terms.cost, rows, probe
+
+
+def _jacobians(outputs: Callable, free: Any) -> list:
+    """Each output's derivatives: a list by parameter, or one array if ``free`` is an array."""
+    if not isinstance(free, list):
+        return [jnp.moveaxis(jacobian, -1, 0) for jacobian in jax.jacfwd(outputs)(free)]
+    # One jacfwd per parameter drops the terms that do not depend on it, and their NaNs with them.
+    columns = [jax.jacfwd(lambda *p: outputs(p), argnums=i)(*free) for i in range(len(free))]
+    return [list(jacobian) for jacobian in zip(*columns, strict=True)]
+
+
+def _differences(outputs: Callable, free: Any) -> list:
+    """One-sided differences, shaped like ``_jacobians``, from whichever side changes less."""
+    centre = jnp.stack(list(free))
+    steps = jnp.finfo(centre.dtype).eps ** 0.5 * jnp.where(centre == 0, 1, jnp.abs(centre))
+    steps = jnp.concatenate([steps, -steps])
+    moves = jnp.tile(jnp.eye(len(centre), dtype=centre.dtype), (2, 1)) * steps[:, None]
+    jacobians = []
+    for moved, here in zip(jax.vmap(outputs)(centre + moves), outputs(free), strict=True):
+        up, down = jnp.split(((moved - here).T / steps).T, 2)
+        slope = jnp.where(jnp.isnan(down) | (jnp.abs(up) < jnp.abs(down)), up, down)
+        slope = jnp.where(jnp.isfinite(slope), slope, 0)
+        jacobians.append(list(slope) if isinstance(free, list) else slope)
+    return jacobians
+
+
+def _total(jacobian: Any) -> Array:
+    return sum(jacobian[1:], jacobian[0]) if isinstance(jacobian, list) else jacobian.sum(0)
+
+
+def _stack(rows: list) -> Array:
+    return jnp.concatenate([jnp.stack(row, 1) if isinstance(row, list) else row for row in rows])
+
+
+def _with_residual(stretch: Array) -> Array:
+    return jnp.concatenate([stretch, jnp.ones_like(stretch[:1])])
+
+
+def _add_gram(matrix: Array, rows: Array) -> Array:
+    # On a GPU the default precision is TF32, which ruins normal equations.
+    return matrix + jnp.einsum("nic,njc->ijc", rows, rows, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,305 @@
+"""The numbers that a fit leaves behind. ``FitResult`` adds what can be worked out from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxfit.batch.arrays import numeric
+from jaxfit.batch.curves import Curves
+from jaxfit.batch.evaluate import per_point
+from jaxfit.batch.job import Job, Outcome, join_labels, subset
+from jaxfit.batch.snapshot import Snapshot
+from jaxfit.batch.source import Source
+from jaxfit.core.families import LINKS
+from jaxfit.core.setup import Setup
+from jaxfit.core.solution import Solution
+from jaxfit.models.base import Model
+from jaxfit.ragged import Ragged
+from jaxfit.status import Status
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fits:
+    """The fields are flat, with the curves on their last axis; the properties have their shape."""
+
+    source: Source
+    setup: Setup
+    absolute: bool  # whether the variances were known, as opposed to estimated
+    shape: tuple[int, ...]
+    solution: Solution  # of the free parameters, in the solver's order
+    start: np.ndarray  # (all parameters, curves): read for the fixed ones
+    groups: np.ndarray | None
+    kept: np.ndarray | None  # flat, after clipping
+    snapshot: Snapshot | None
+    derived: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)  # and errors
+    remembered: Mapping[str, np.ndarray] = field(default_factory=dict)  # statistics of dropped data
+    keys: Any = None  # a pyarrow.Table with a row per curve
+    coords: Any = None  # an xarray.DataArray in the batch's shape
+
+    @classmethod
+    def of(cls, job: Job, outcome: Outcome, start: np.ndarray) -> Self:
+        return cls(
+            job.source,
+            job.setup,
+            job.absolute,
+            job.curves.shape,
+            outcome.solution,
+            start,
+            job.groups,
+            outcome.kept,
+            Snapshot.of(job),
+        )
+
+    @property
+    def model(self) -> Model:
+        return self.source.model
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters, in the order of ``cov``."""
+        return (
+            *self.model.names,
+            *(name for name in self.setup.objective.nuisance if name == "scatter"),
+        )
+
+    @property
+    def job(self) -> Job:
+        """The request, with its data."""
+        if self.snapshot is None:
+            raise ValueError("This needs the fitted points, and this result does not hold them.")
+        return self.snapshot.job()
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """``(all parameters, curves)`` as the solver holds them: see ``Job``."""
+        if self._all_free and self.solution.loss_scale is None:
+            return self.solution.params
+        values = np.array(self.start, self.solution.params.dtype)
+        values[list(self.setup.free)] = self.solution.params
+        if self.solution.loss_scale is not None:
+            values[-1] = self.solution.loss_scale
+        return values
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        rows = dict(zip(self.names, self.values, strict=False))
+        if self._has_scatter:
+            rows["scatter"] = np.sqrt(rows["scatter"])
+        rows.update({name: pair[0] for name, pair in self.derived.items()})
+        return {name: self.shaped(row) for name, row in rows.items()}
+
+    @cached_property
+    def stderr(self) -> dict[str, Any]:
+        rows = {name: np.sqrt(self.covariance[i, i]) for i, name in enumerate(self.names)}
+        rows.update({name: pair[1] for name, pair in self.derived.items()})
+        return {name: self.shaped(row) for name, row in rows.items()}
+
+    @cached_property
+    def at_bound(self) -> dict[str, Any]:
+        rows = np.zeros((len(self.names), prod(self.shape)), bool)
+        rows[list(self.setup.free)] = self.solution.at_bound
+        return {name: self.shaped(row) for name, row in zip(self.names, rows, strict=True)}
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """``(P, P, curves)``, in the order of ``names``."""
+        if self._all_free and not self._has_scatter:
+            return self.solution.cov
+        size, free = len(self.names), list(self.setup.free)
+        cov = np.zeros((size, size, prod(self.shape)), self.solution.cov.dtype)
+        cov[np.ix_(free, free)] = self.solution.cov
+        if self._has_scatter and size - 1 in free:
+            # The solver fits the variance. At zero, the error of its root is the root of its error.
+            with np.errstate(all="ignore"):
+                slope = np.where(
+                    self.values[-1] > 0, 0.5 / np.sqrt(self.values[-1]), cov[-1, -1] ** -0.25
+                )
+                cov[-1] *= slope
+                cov[:, -1] *= slope
+        return cov
+
+    @property
+    def cov(self) -> np.ndarray:
+        """``(..., P, P)``, in the order of ``names``."""
+        return self.covariance.transpose(2, 0, 1).reshape(*self.shape, *self.covariance.shape[:2])
+
+    @cached_property
+    def status(self) -> Any:
+        codes = self.shaped(self.solution.status.astype(np.int8))
+        return codes if self.shape else Status(codes)
+
+    @property
+    def ok(self) -> Any:
+        return self.shaped(self.solution.status == Status.CONVERGED)
+
+    @property
+    def chi2(self) -> Any:
+        return self.shaped(self.solution.chi2)
+
+    @property
+    def dof(self) -> Any:
+        return self._count(self.solution.dof)
+
+    @property
+    def n_points(self) -> Any:
+        return self._count(self.solution.n_points)
+
+    @property
+    def n_clipped(self) -> Any:
+        return self._count(self.solution.n_clipped)
+
+    @property
+    def iterations(self) -> Any:
+        return self._count(self.solution.iterations)
+
+    @property
+    def x_min(self) -> Any:
+        return self.shaped(self.solution.x_min)
+
+    @property
+    def x_max(self) -> Any:
+        return self.shaped(self.solution.x_max)
+
+    @cached_property
+    def used_points(self) -> np.ndarray:
+        """``used``, flat."""
+        return self.job.curves.present() if self.kept is None else self.kept
+
+    @property
+    def used(self) -> Any:
+        """For each point, whether it entered the final fit."""
+        return self.job.curves.shaped(self.used_points)
+
+    @property
+    def residuals(self) -> Any:
+        """y minus the fitted mean, for each point."""
+        curves = self.job.curves
+        columns = curves.flat()
+        mean = self.mean_at(curves) * columns.get("trials", 1)
+        return curves.shaped(columns["y"] - mean)
+
+    def predict(self, x: Any, offset: Any = None) -> Any:
+        """The fitted curves at ``x``, which broadcasts against ``(..., M)`` for a batch ``(...)``.
+
+        For ``fit_linear``, ``x`` is a design matrix, and a GLM gives the mean.
+        """
+        curves, single = self.points_at(x, offset)
+        found = curves.shaped(self.mean_at(curves))
+        return found[..., 0][()] if single else found
+
+    def points_at(self, x: Any, offset: Any = None) -> tuple[Curves, bool]:
+        """New x for every curve, and whether it was a single value."""
+        several, design = isinstance(self.source.point, list), self.source.point not in ([], ())
+        if several and not (isinstance(x, tuple) and len(x) == len(self.source.point)):
+            raise ValueError(
+                f"x must be a tuple of {len(self.source.point)} predictors, as in the fit."
+            )
+        design &= not several
+        if design and hasattr(x, "columns") and set(map(str, x.columns)) >= set(self.model.names):
+            x = x[
+                [{str(column): column for column in x.columns}[name] for name in self.model.names]
+            ]
+        parts = [numeric("x", part) for part in (x if several else [x])]
+        if isinstance(parts[0], Ragged):
+            blank: Any = Ragged(np.broadcast_to(0.0, len(parts[0].values)), parts[0].offsets)
+            batch, single = (len(blank),), False
+        else:
+            if design and parts[0].shape[-1:] != self.source.point:
+                raise ValueError(f"x must be a design matrix with {len(self.model.names)} columns.")
+            points = np.broadcast_shapes(*(part.shape[: part.ndim - design] for part in parts))
+            blank, single = np.broadcast_to(0.0, (*self.shape, *(points[-1:] or (1,)))), not points
+            batch = self.shape
+        if prod(batch) != prod(self.shape):
+            raise ValueError(f"x has {prod(batch)} curves, but {prod(self.shape)} were fitted.")
+        columns = {"x": tuple(parts) if several else parts[0], "y": blank, "offset": offset}
+        return Curves.read(columns, ("x",) if design else ()), single
+
+    def mean_at(self, curves: Curves) -> np.ndarray:
+        """The fitted mean at each of these curves' points, flat."""
+        value = per_point(self.source, curves, self.values[: len(self.model.names)])
+        if "offset" in curves.columns:
+            value = value + curves.flat()["offset"]
+        link = getattr(self.setup.objective, "link", "identity")
+        if link == "identity":
+            return value
+        with jax.enable_x64(True):
+            return np.array(LINKS[link].mean(value))
+
+    def shaped(self, values: np.ndarray) -> Any:
+        """A flat value per curve in the batch's shape: a scalar for a single curve."""
+        return values.reshape(self.shape)[()]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("The fit of a single curve has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        """The result for some of the curves, indexed as the batch is."""
+        chosen = np.asarray(np.arange(prod(self.shape)).reshape(self.shape)[index])
+        rows = chosen.ravel()
+        solution, derived, remembered, start = jax.tree.map(
+            lambda array: array[..., rows],
+            (self.solution, list(self.derived.values()), dict(self.remembered), self.start),
+        )
+        job = self.job if self.snapshot else None
+        return replace(
+            self,
+            shape=chosen.shape,
+            solution=solution,
+            start=start,
+            groups=subset(self.groups, rows),
+            kept=None if self.kept is None or not job else self.kept[job.curves.points_of(rows)],
+            snapshot=job and Snapshot.of(job.take(chosen)),
+            derived=dict(zip(self.derived, derived, strict=True)),
+            remembered=remembered,
+            keys=None if self.keys is None else self.keys.take(rows),
+            coords=None if self.coords is None else self.coords[index],
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """One flat result from several fits of the same model with the same options."""
+        first = parts[0]
+        solution, derived, remembered, start = jax.tree.map(
+            lambda *arrays: np.concatenate(arrays, -1),
+            *((p.solution, list(p.derived.values()), dict(p.remembered), p.start) for p in parts),
+        )
+        keys = None
+        if first.keys is not None:
+            import pyarrow as pa
+
+            keys = pa.concat_tables([part.keys for part in parts])
+        whole = all(part.snapshot for part in parts)
+        return replace(
+            first,
+            shape=solution.status.shape,
+            solution=solution,
+            start=start,
+            groups=join_labels([part.groups for part in parts]),
+            kept=np.hstack([p.used_points for p in parts]) if whole and first.setup.clip else None,
+            snapshot=Snapshot.of(Job.concatenate([part.job for part in parts])) if whole else None,
+            derived=dict(zip(first.derived, derived, strict=True)),
+            remembered=remembered,
+            keys=keys,
+            coords=None,
+        )
+
+    @property
+    def _all_free(self) -> bool:
+        return self.setup.free == tuple(range(len(self.names)))
+
+    @property
+    def _has_scatter(self) -> bool:
+        return "scatter" in self.setup.objective.nuisance
+
+    def _count(self, values: np.ndarray) -> Any:
+        return self.shaped(values.astype(np.int64))

@@ -1,0 +1,85 @@
+"""Why a curve is not ok, in words."""
+
+from math import prod
+
+import numpy as np
+
+from jaxfit.batch.evaluate import per_point
+from jaxfit.core.points import faults
+from jaxfit.fits import Fits
+from jaxfit.status import Status, warn_of_failures
+
+
+def warn_with_example(fits: Fits) -> None:
+    """Warn of the curves that are not ok, and explain one of those that fared worst."""
+    codes = fits.solution.status
+    if not codes.any():
+        return
+    index = np.unravel_index(codes.argmax(), fits.shape)
+    subject = f"Curve {', '.join(map(str, index))}" if fits.shape else "It"
+    warn_of_failures(fits.status, f"{subject} {explain(fits[index])}.")
+
+
+def explain(single: Fits) -> str:
+    """What happened to one curve, as the rest of a sentence."""
+    assert prod(single.shape) == 1
+    match single.solution.status[0]:
+        case Status.BAD_DATA:
+            return _bad_data(single)
+        case Status.TOO_FEW_POINTS:
+            return f"has {single.n_points} usable points for {len(single.setup.free)} parameters"
+        case Status.NONFINITE:
+            return _nonfinite(single)
+        case Status.OVERCLIPPED:
+            return f"lost {single.n_clipped} of {single.n_points + single.n_clipped} points to clipping"
+        case Status.UNDETERMINED:
+            return _undetermined(single)
+        case Status.CONVERGED:
+            return "converged"
+    return f"stopped short of a minimum after {single.iterations} iterations"
+
+
+def _bad_data(single: Fits) -> str:
+    curves = single.job.curves
+    columns, present = curves.flat(), curves.present()
+    causes = {**faults(columns, np), **single.setup.objective.faults(columns)}
+    found = [
+        f"{cause} at {_points(at & present)}"
+        for cause, at in causes.items()
+        if (at & present).any()
+    ]
+    if found:
+        return f"has {' and '.join(found)}"
+    if "y_cov" in columns:
+        return "has a y_cov that is not positive definite"
+    return (
+        "has a start or fixed value that is not finite, bounds that cross, or values that overflow"
+    )
+
+
+def _nonfinite(single: Fits) -> str:
+    curves = single.job.curves
+    values = per_point(single.source, curves, single.start[: len(single.model.names)])
+    wrong = ~np.isfinite(values) & curves.present()
+    if wrong.any():
+        return f"starts where the model is not finite, at {_points(wrong)}"
+    return "starts where the model overflows, or is outside the range that its family allows"
+
+
+def _undetermined(single: Fits) -> str:
+    if single.dof <= 0:
+        return "has no degree of freedom left"
+    errors, model = single.stderr, single.model
+    loose = [name for name in single.names if not np.isfinite(errors[name])] or [
+        name
+        for name in single.names
+        if (name in model.scales and errors[name] > abs(single.params[name]))
+        or (name in model.logarithmic and single.at_bound[name])
+    ]
+    return f"does not determine {', '.join(loose)}"
+
+
+def _points(flags: np.ndarray) -> str:
+    rows = np.flatnonzero(flags)
+    listed = ", ".join(map(str, rows[:8])) + (", ..." if len(rows) > 8 else "")
+    return f"row {listed}" if len(rows) == 1 else f"rows {listed}"

@@ -1,0 +1,47 @@
+"""The built-in models: plain callables that carry a data-driven guess and physical bounds."""
+
+from collections.abc import Callable
+
+from jaxfit.messages import unknown
+from jaxfit.models.base import Model
+from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
+from jaxfit.models.dose_response import hill, logistic5
+from jaxfit.models.series import fourier, line, polynomial
+from jaxfit.models.shapes import exponential, gaussian, gaussian2d, power_law
+from jaxfit.models.transients import bazin, microlens, villar
+
+BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
+    "line": line,
+    "polynomial": polynomial,
+    "fourier": fourier,
+    "klotz1": klotz1,
+    "klotz": klotz,
+    "michaelis_menten": michaelis_menten,
+    "hill": hill,
+    "logistic5": logistic5,
+    "depletion": depletion,
+    "bazin": bazin,
+    "villar": villar,
+    "microlens": microlens,
+    "gaussian": gaussian,
+    "gaussian2d": gaussian2d,
+    "exponential": exponential,
+    "power_law": power_law,
+}
+
+
+def lookup(name: str) -> Model:
+    """The built-in model with this name, such as ``"hill"`` or ``"polynomial:2"``."""
+    family, colon, order = name.partition(":")
+    if family not in BUILT_IN:
+        raise unknown("model", family, BUILT_IN)
+    found = BUILT_IN[family]
+    if isinstance(found, Model):
+        if colon:
+            raise ValueError(f"The model {family} has no order: leave out {colon + order!r}.")
+        return found
+    if not order.isdecimal():
+        raise ValueError(
+            f"The model {family} needs a whole number for its order, as in {family}:2."
+        )
+    return found(int(order))

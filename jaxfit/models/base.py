@@ -1,0 +1,216 @@
+"""A model: a function of (x, *parameters), with what is known about fitting it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from importlib import import_module
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.core.starts import Guess
+from jaxfit.messages import unknown
+from jaxfit.models.tracing import explaining
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model function with its guess and bounds. Call it as you would the function."""
+
+    function: Callable  # (x, *parameters), by position
+    name: str
+    names: tuple[str, ...]
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    bounds: Mapping[str, tuple] = field(default_factory=dict)
+    guess: Callable | None = None  # see jaxfit.model
+    quantities: Mapping[str, Callable] = field(default_factory=dict)  # what `derive` knows by name
+    # The rest is for built-in models.
+    built_in: bool = False  # it reads nothing that can change, so it is traced once
+    predictors: int | None = None
+    linear: tuple[str, ...] = ()  # parameters that are solved for at each of the guess's nodes
+    levels: tuple[str, ...] = ()  # values that the curve itself takes
+    logarithmic: tuple[str, ...] = ()  # positive, and searched by factors
+    signed: tuple[str, ...] = ()  # searched by factors too, once the guess has found their sign
+    scales: tuple[str, ...] = ()  # the concentrations and time scales
+    limits: Callable | None = None  # Survey -> {name: (low, high)}, where a search ends
+    required: tuple[str, ...] = ()  # parameters that the user must give
+    anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
+    positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "__doc__", self.function.__doc__)
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """The model's values: in float64 NumPy, unless JAX is tracing the call."""
+        bound = self.__signature__.bind(x, *args, **kwargs)
+        bound.apply_defaults()
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(bound.args)):
+            return self.function(*bound.args)
+
+        def convert(value: Any) -> Any:
+            return jnp.asarray(np.asarray(value, float))
+
+        with jax.enable_x64(True):
+            x = tuple(map(convert, x)) if isinstance(x, tuple) else convert(x)
+            return np.array(self.function(x, *map(convert, bound.args[1:])))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # By name, so that a worker finds its own copy and the programs compiled for it.
+        named = self.built_in and self.predictors
+        return (_built_in, (self.name,)) if named else super().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return f"{self.name}(x, {', '.join(self.names)})"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+        x = inspect.Parameter("_x" if "x" in self.names else "x", kind)
+        rest = [inspect.Parameter(n, kind, default=self.defaults.get(n, empty)) for n in self.names]
+        return inspect.Signature([x, *rest], __validate_parameters__=False)
+
+    def starter(self) -> Guess | None:
+        """The guess as the solver takes it, with parameters by number."""
+        if self.guess is None:
+            return None
+        linear, levels = self.indices(self.linear), self.indices(self.levels)
+        propose = _proposer(self.guess, self.name, self.names)
+        return Guess(propose, linear, levels, self.indices(self.anchored), weighted=self.built_in)
+
+    def own_limits(self) -> Callable | None:
+        """The limits as the solver takes them."""
+        return _limits_by_number(self.limits, self.names) if self.limits else None
+
+    def indices(self, names: Sequence[str]) -> tuple[int, ...]:
+        return tuple(self.names.index(name) for name in names)
+
+
+def model(
+    function: Callable,
+    guess: Callable | Mapping[str, float] | None = None,
+    bounds: Mapping[str, tuple] | None = None,
+    quantities: Mapping[str, Callable] | None = None,
+) -> Model:
+    """Give a function of ``(x, *parameters)`` its own starting values and bounds.
+
+    Parameters
+    ----------
+    function
+        The model, written with ``jax.numpy``.
+    guess
+        A dict of starts, or a ``jax.numpy`` function of one curve's ``(x, y)`` or
+        ``(x, y, weight)`` that returns one. It never sees a left-out point, but may see the others
+        more than once. If it returns arrays of candidates, the one that fits best is used.
+    bounds
+        ``{name: (low, high)}``. Those given to ``fit`` replace them name by name.
+    quantities
+        ``{name: function}``, for ``result.derive(name)``.
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp
+    >>> def decay(t, height, tau):
+    ...     return height * jnp.exp(-t / tau)
+    >>> model(decay, guess=lambda t, y: {"height": y.max(), "tau": t.max() / 3})
+    decay(x, height, tau)
+    """
+    base = as_model(function)
+    constant = guess if isinstance(guess, Mapping) else {}
+    for name in (*(bounds or {}), *constant):
+        if name not in base.names:
+            raise unknown("parameter", name, base.names)
+    if guess is not None:
+        base = replace(base, guess=guess if callable(guess) else None, linear=(), signed=())
+    return replace(
+        base,
+        built_in=False,
+        defaults={**base.defaults, **constant},
+        bounds={**base.bounds, **(bounds or {})},
+        quantities={**base.quantities, **(quantities or {})},
+    )
+
+
+def as_model(function: Callable, p0: Any = None) -> Model:
+    """Read a function's parameters from its signature. ``p0`` says how many ``*args`` stands for."""
+    if isinstance(function, Model):
+        return function
+    if not callable(function):
+        raise TypeError(
+            f"The model must be a function of (x, *parameters), such as jaxfit.models.line, not "
+            f"{type(function).__name__}."
+        )
+    inner, preset = function, {}
+    while isinstance(inner, partial):
+        inner, preset = inner.func, {**inner.keywords, **preset}
+    name = getattr(inner, "__name__", getattr(inner, "name", type(inner).__name__))
+    originals = inspect.signature(inner).parameters
+    parameters = originals if inner is function else inspect.signature(function).parameters
+
+    by_position: list[str] = []
+    by_keyword: list[str] = []
+    defaults = {}
+    for parameter in list(parameters.values())[1:]:
+        key, default = parameter.name, parameter.default
+        numeric = isinstance(default, Real) and not isinstance(default, bool)
+        setting = not numeric or originals[key].kind is parameter.KEYWORD_ONLY
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            if p0 is None or isinstance(p0, Mapping):
+                raise TypeError(
+                    f"The model {name} takes *{key}, so p0 must be a sequence of starts."
+                )
+            by_position += [f"{key}{i}" for i in range(len(p0) - len(by_position))]
+        elif parameter.kind is parameter.VAR_KEYWORD or key in preset:
+            continue
+        elif default is parameter.empty or not setting:
+            skipped = len(by_position) + 1 != list(parameters).index(key)
+            named = skipped or parameter.kind is parameter.KEYWORD_ONLY
+            (by_keyword if named else by_position).append(key)
+            if numeric:
+                defaults[key] = float(default)
+    if not by_position + by_keyword:
+        raise TypeError(f"The model {name} has no parameters: it must take (x, *parameters).")
+    if by_keyword:
+        function = partial(_call_with_keywords, function, tuple(by_keyword))
+    return Model(function, name, (*by_position, *by_keyword), defaults)
+
+
+def built_in(function: Callable, name: str = "", names: Sequence[str] = (), **known: Any) -> Model:
+    """Declare one of the library's models."""
+    names = tuple(names or inspect.signature(function).parameters)[0 if names else 1 :]
+    known.setdefault("predictors", 1)
+    return Model(function, name or function.__name__.strip("_"), names, built_in=True, **known)
+
+
+def _built_in(name: str) -> Model:
+    return import_module("jaxfit.models").lookup(name)
+
+
+def _call_with_keywords(function: Callable, keywords: tuple[str, ...], *args: Any) -> Any:
+    split = len(args) - len(keywords)
+    return function(*args[:split], **dict(zip(keywords, args[split:], strict=True)))
+
+
+@lru_cache(maxsize=256)
+def _proposer(guess: Callable, model_name: str, names: tuple[str, ...]) -> Callable:
+    asks = inspect.signature(guess).parameters
+
+    def propose(x: Any, y: Any, weight: Any, low: Any) -> dict[int, Any]:
+        extras = {"weight": weight, "low": dict(zip(names, low, strict=False))}
+        with explaining(f"The guess of {model_name}"):
+            found = guess(x, y, **{key: value for key, value in extras.items() if key in asks})
+        if not isinstance(found, Mapping):
+            found = dict(zip(names, found, strict=True))
+        for name in set(found) - set(names):
+            raise unknown(f"parameter in the guess of {model_name}:", name, names)
+        return {names.index(name): value for name, value in found.items()}
+
+    return propose
+
+
+@lru_cache(maxsize=256)
+def _limits_by_number(limits: Callable, names: tuple[str, ...]) -> Callable:
+    return lambda survey: {names.index(name): pair for name, pair in limits(survey).items()}

@@ -1,0 +1,92 @@
+"""Binding isotherms and enzyme kinetics."""
+
+from functools import cache
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.core.survey import Survey
+from jaxfit.models.base import Model, built_in
+from jaxfit.models.features import concentrations, grid, log_range
+from jaxfit.models.series import order
+
+
+def _klotz_model(n: int, name: str) -> Model:
+    names = tuple(f"k{i + 1}" for i in range(n))
+
+    def function(ligand: Array, *constants: Array) -> Array:
+        terms = [constants[0] * ligand]
+        for constant in constants[1:]:
+            terms.append(terms[-1] * constant * ligand)
+        return sum((i + 1) / n * term for i, term in enumerate(terms)) / (1 + sum(terms))
+
+    def guess(ligand: Array, y: Array) -> dict[str, Array]:
+        steps = [0.01, 1, 30] if n > 1 else [1]  # how much each bound site helps the next
+        nodes = grid(step=steps, half=log_range(ligand, 12, 3))
+        return {
+            name: (n - i) / (i + 1) * nodes["step"] ** (i - (n - 1) / 2) / nodes["half"]
+            for i, name in enumerate(names)
+        }
+
+    def limits(survey: Survey) -> dict[str, tuple]:
+        low, high = concentrations(survey)
+        return dict.fromkeys(names, (1 / high, 1 / low))
+
+    function.__doc__ = klotz.__doc__ if n > 1 else "k1·L / (1 + k1·L)"
+    return built_in(
+        function, name, names, guess=guess, limits=limits, logarithmic=names, scales=names
+    )
+
+
+@cache
+def klotz(n: int) -> Model:
+    """Σ i·βᵢLⁱ / (n·(1 + Σ βᵢLⁱ)), with βᵢ = k1···ki"""
+    return _klotz_model(order("klotz", n, 1), f"klotz:{n}")
+
+
+klotz1 = _klotz_model(1, "klotz1")
+
+
+def _michaelis_menten(x: Array, vmax: Array, km: Array) -> Array:
+    """vmax·x / (km + x)"""
+    return vmax * (x / (km + x))
+
+
+michaelis_menten = built_in(
+    _michaelis_menten,
+    guess=lambda x, y: {"km": log_range(x, 12, 10)},
+    limits=lambda survey: {"km": concentrations(survey)},
+    linear=("vmax",),
+    levels=("vmax",),
+    logarithmic=("km",),
+    signed=("vmax",),
+    scales=("km",),
+)
+
+
+def _depletion(ligand: Array, bmax: Array, kd: Array, receptor: Array) -> Array:
+    """bmax·2L / (S + √(S² − 4·receptor·L)), with S = receptor + L + kd"""
+    root = jnp.sqrt((receptor - ligand) ** 2 + kd * (kd + 2 * (receptor + ligand)))
+    return bmax * (2 * ligand / (receptor + ligand + kd + root))
+
+
+def _guess_depletion(ligand: Array, y: Array) -> dict[str, Array]:
+    nodes = grid(share=np.array([0.1, 0.6, 0.97]), half=log_range(ligand, 16, 3))
+    # Half of the receptor is bound at a ligand concentration of kd + receptor/2.
+    return {
+        "kd": (1 - nodes["share"]) * nodes["half"],
+        "receptor": 2 * nodes["share"] * nodes["half"],
+    }
+
+
+depletion = built_in(
+    _depletion,
+    guess=_guess_depletion,
+    limits=lambda survey: dict.fromkeys(("kd", "receptor"), concentrations(survey)),
+    linear=("bmax",),
+    levels=("bmax",),
+    logarithmic=("kd", "receptor"),
+    signed=("bmax",),
+    scales=("kd", "receptor"),
+)

@@ -1,0 +1,98 @@
+"""Hill-type curves."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.core.survey import Survey
+from jaxfit.models.base import built_in
+from jaxfit.models.features import concentrations, grid, log_range
+
+_SLOPES = 1e-2, 1e2
+
+
+def _response(dose: Array, ec50: Array, slope: Array, of_log_odds: Callable) -> Array:
+    """The share of the full effect. Dose zero never reaches the logarithm or its derivative."""
+    log_odds = slope * jnp.log(jnp.where(dose == 0, 1, dose / ec50))
+    return jnp.where(dose == 0, slope < 0, of_log_odds(log_odds))
+
+
+def _hill(dose: Array, e0: Array, einf: Array, ec50: Array, slope: Array) -> Array:
+    """e0 + (einf − e0) / (1 + (ec50/dose)^slope)"""
+    return e0 + (einf - e0) * _response(dose, ec50, slope, jax.nn.sigmoid)
+
+
+def _logistic5(
+    dose: Array, e0: Array, einf: Array, ec50: Array, slope: Array, asymmetry: Array
+) -> Array:
+    """e0 + (einf − e0) / (1 + (2^(1/asymmetry) − 1)·(ec50/dose)^slope)^asymmetry"""
+
+    def of_log_odds(log_odds: Array) -> Array:
+        return jnp.exp(-asymmetry * jax.nn.softplus(_log_odds(0.5, asymmetry) - log_odds))
+
+    return e0 + (einf - e0) * _response(dose, ec50, slope, of_log_odds)
+
+
+def _log_odds(share: Array | float, asymmetry: Array | float) -> Array:
+    """ln(share^(-1/asymmetry) - 1)"""
+    return jnp.log(jnp.expm1(-jnp.log(share) / asymmetry))
+
+
+def _ic50(
+    e0: Array, einf: Array, ec50: Array, slope: Array, asymmetry: Array | float = 1.0
+) -> Array:
+    """The dose at which the curve is at half of e0, or NaN if it never is."""
+    share = e0 / (2 * (e0 - einf))
+    dose = ec50 * jnp.exp((_log_odds(0.5, asymmetry) - _log_odds(share, asymmetry)) / slope)
+    return jnp.where((share > 0) & (share < 1), dose, jnp.nan)
+
+
+def _auc(
+    e0: Array,
+    einf: Array,
+    ec50: Array,
+    slope: Array,
+    x_min_positive: Array,
+    x_max: Array,
+    asymmetry: Array | float = 1.0,
+) -> Array:
+    """The curve's mean over the tested log doses, by Gauss quadrature on each side of ec50."""
+    nodes, weights = np.polynomial.legendre.leggauss(48)
+    low, high = jnp.log(x_min_positive), jnp.log(x_max)
+    edges = jnp.stack([low, jax.lax.stop_gradient(jnp.clip(jnp.log(ec50), low, high)), high])
+    half_widths = jnp.diff(edges)[:, None] / 2
+    doses = jnp.exp(edges[:2, None] + half_widths * (nodes + 1))
+    values = _logistic5(doses, e0, einf, ec50, slope, jnp.asarray(asymmetry))
+    return (values * weights * half_widths).sum() / (high - low)
+
+
+def _guess_hill(dose: Array, y: Array) -> dict[str, Array]:
+    return grid(slope=[0.4, 1.2, 3.5, 10], ec50=log_range(dose, 20, 3))
+
+
+def _guess_logistic5(dose: Array, y: Array) -> dict[str, Array]:
+    return grid(slope=[0.4, 1.2, 3.5, 10], asymmetry=[0.3, 1, 3], ec50=log_range(dose, 16, 3))
+
+
+def _limits(survey: Survey) -> dict[str, tuple]:
+    return {"ec50": concentrations(survey), "slope": _SLOPES}
+
+
+_COMMON = {
+    "linear": ("e0", "einf"),
+    "levels": ("e0", "einf"),
+    "scales": ("ec50",),
+    "quantities": {"ic50": _ic50, "auc": _auc},
+    "positive_quantities": ("ic50",),
+}
+hill = built_in(_hill, guess=_guess_hill, limits=_limits, logarithmic=("ec50", "slope"), **_COMMON)
+logistic5 = built_in(
+    _logistic5,
+    guess=_guess_logistic5,
+    limits=lambda survey: {**_limits(survey), "asymmetry": _SLOPES},
+    logarithmic=("ec50", "slope", "asymmetry"),
+    **_COMMON,
+)

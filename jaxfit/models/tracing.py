@@ -1,0 +1,166 @@
+"""A model as a jaxpr, which is what compiled programs are keyed on.
+
+A program bakes in whatever its model read when it was traced. So a user's model is traced anew on
+every call: if a global or a closure has changed, the jaxpr or its constants change with it.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.models import jaxprs
+from jaxfit.models.powers import with_fast_powers
+
+_PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A model of one point if it is ``pointwise``, or else of a whole curve of one length."""
+
+    signature: Hashable = field(repr=False)
+    pointwise: bool
+    jaxpr: Any = field(compare=False, repr=False)
+    digest: int = field(compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return self.digest
+
+    def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Array:
+        x = [column[None] if self.pointwise else column for column in jax.tree.leaves(x)]
+        (y,) = jax.core.eval_jaxpr(self.jaxpr, constants, *x, *params)
+        return y[0] if self.pointwise else y
+
+    @lru_cache(maxsize=256)  # noqa: B019
+    def is_linear(self, free: tuple[int, ...], parameters: int) -> bool:
+        """Whether the model is affine in these of its parameters."""
+        return jaxprs.degrees(self.jaxpr, [int(i in free) for i in range(parameters)])[0] <= 1
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Traces ``function(x, *params)``. ``point`` gives each predictor's shape at one point."""
+
+    function: Callable
+    name: str = field(compare=False)
+    point: Any  # a ShapeDtypeStruct, or a tuple of them
+    parameters: int
+
+    def pointwise(self) -> tuple[Traced, list] | None:
+        """The model of one point and its constants, or None if points affect each other."""
+        try:
+            probe = self._trace(_PROBES[0])
+        except (TypeError, ValueError, IndexError, AssertionError):
+            return None  # it may hold an array as long as the curve; `whole` reports other faults
+        traced = _analyse(_Keyed(jaxprs.signature(probe), probe, self))
+        return traced and (traced, list(probe.consts))
+
+    def whole(self, length: int) -> tuple[Traced, list]:
+        """The model of a curve of this length, and its constants."""
+        closed = self._trace(length)
+        return _wrap(closed, pointwise=False), list(closed.consts)
+
+    def _trace(self, length: int) -> Any:
+        dtype = jax.tree.leaves(self.point)[0].dtype
+
+        def model(x: Any, *params: Array) -> Array:
+            y = self.function(x, *params)
+            if (
+                isinstance(y, tuple | list)
+                or y is None
+                or jnp.shape(y) not in ((), (1,), (length,))
+            ):
+                shape = f"shape {jnp.shape(y)}" if hasattr(y, "shape") else type(y).__name__
+                raise ValueError(
+                    f"The model {self.name} must return one value for each of the {length} points, "
+                    f"but it returned {shape}."
+                )
+            if jnp.iscomplexobj(y):
+                raise TypeError(f"The model {self.name} returns complex values, but y is real.")
+            if jnp.shape(y) == (length,) and y.dtype == dtype:
+                return y
+            return jnp.broadcast_to(y, length).astype(dtype)
+
+        x = jax.tree.map(lambda p: jax.ShapeDtypeStruct((length, *p.shape), dtype), self.point)
+        with explaining(f"The model {self.name}"):
+            return jax.make_jaxpr(model)(x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)
+
+
+class explaining:
+    """Turns JAX's complaints about a function that it cannot trace into what to change."""
+
+    def __init__(self, subject: str) -> None:
+        self.subject = subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        errors = jax.errors
+        if isinstance(error, errors.TracerArrayConversionError):
+            advice = (
+                "calls numpy or scipy on its arguments. Use jax.numpy instead (import jax.numpy as "
+                "jnp; jnp.exp for np.exp), and jax.scipy for scipy."
+            )
+        elif isinstance(error, errors.TracerBoolConversionError):
+            advice = (
+                "uses a Python `if`, `and`, `or`, `min` or `max` on its arguments. Use "
+                "jax.numpy's jnp.where(condition, a, b), jnp.minimum or jnp.maximum instead."
+            )
+        elif isinstance(error, errors.NonConcreteBooleanIndexError) or _says(error, "immutable"):
+            advice = (
+                "selects or assigns by index. Use jax.numpy's jnp.where(condition, a, b) instead."
+            )
+        elif isinstance(
+            error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError
+        ) or _says(error, "converted to Python scalars"):
+            advice = (
+                "turns an argument into a Python number, as float(), int() and the math module "
+                "do. Use jax.numpy instead (import jax.numpy as jnp; jnp.exp for math.exp)."
+            )
+        else:
+            return
+        raise TypeError(f"{self.subject} {advice}") from error
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    signature: Hashable
+    closed: Any = field(compare=False)
+    tracer: Tracer = field(compare=False)
+
+
+@lru_cache(maxsize=256)
+def _analyse(probe: _Keyed) -> Traced | None:
+    if not jaxprs.keeps_points_apart(probe.closed, _PROBES[0]):
+        return None
+    if any(_PROBES[0] in np.shape(const) for const in probe.closed.consts):
+        return None
+    # A model that reads len(x) has other numbers in it at another length.
+    try:
+        other, single = probe.tracer._trace(_PROBES[1]), probe.tracer._trace(1)
+    except (TypeError, ValueError, IndexError, AssertionError):
+        return None
+    same = jaxprs.signature(probe.closed, shapes=False) == jaxprs.signature(other, shapes=False)
+    same &= list(map(_describe, probe.closed.consts)) == list(map(_describe, single.consts))
+    return _wrap(single, pointwise=True) if same else None
+
+
+def _wrap(closed: Any, pointwise: bool) -> Traced:
+    signature = jaxprs.signature(closed)
+    return Traced(signature, pointwise, with_fast_powers(closed.jaxpr), hash(signature))
+
+
+def _describe(const: Any) -> Hashable:
+    traced = isinstance(const, jax.core.Tracer)
+    return np.shape(const), None if traced else np.asarray(const).tobytes()
+
+
+def _says(error: BaseException | None, words: str) -> bool:
+    return isinstance(error, TypeError) and words in str(error)

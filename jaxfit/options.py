@@ -1,0 +1,92 @@
+"""The options that the verbs have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from jaxfit.messages import unknown
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Drop the points that are ``k`` sigma or more from the model, refit, and repeat.
+
+    ``scale="robust"`` widens a given sigma to the residuals' own robust scale, for models that fit
+    only roughly. ``readmit=True`` lets a dropped point come back.
+    """
+
+    k: float
+    scale: Literal["sigma", "robust"] = "sigma"
+    readmit: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive("clip", self.k)
+        check_choice("clipping scale", self.scale, ("sigma", "robust"))
+
+
+@dataclass(frozen=True)
+class Options:
+    """Every keyword of ``fit``. docs/fitting.md says what each means."""
+
+    p0: Mapping[str, Any] | Sequence[Any] | float | None = None
+    bounds: Mapping[str, tuple] | None = None
+    fixed: Mapping[str, Any] | None = None
+    shared: Sequence[str] | None = None
+    groups: Any = None
+    clip: Any = None
+    loss: str = "linear"
+    loss_scale: Any = None
+    family: str = "gaussian"
+    link: str | None = None
+    trials: Any = None
+    offset: Any = None
+    y_cov: Any = None
+    x_sigma: Any = None
+    xy_corr: Any = None
+    scatter: bool = False
+    starts: int | None = None
+    method: str = "lm"
+    tol: float = 1e-5
+    max_iter: int = 1000
+    where: Any = None
+    absolute_sigma: bool | None = None
+    dtype: Any = "float64"
+    seed: int = 0
+    progress: bool = False
+    dim: str | None = None
+
+    @classmethod
+    def read(cls, keywords: dict[str, Any]) -> "Options":
+        """Check the keywords one by one. None stands for the default."""
+        for name in keywords.keys() - _NAMES:
+            raise TypeError(*unknown("option", name, _NAMES).args)
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if not isinstance(given.get("clip"), Clip | None):
+            given["clip"] = Clip(given["clip"])
+        if isinstance(given.get("shared"), str):
+            given["shared"] = [given["shared"]]
+        options = cls(**given)
+        check_choice("method", options.method, ("lm", "gauss-newton"))
+        check_positive("tol", options.tol)
+        for name in given.keys() & {"starts", "max_iter"}:
+            check_positive(name, given[name], Integral)
+        for name in given.keys() & {"bounds", "fixed"}:
+            if not isinstance(given[name], Mapping):
+                form = "(low, high)" if name == "bounds" else "value"
+                raise TypeError(f"{name} must be a dict by parameter: {{name: {form}}}.")
+        return options
+
+
+_NAMES = [option.name for option in fields(Options)]
+
+
+def check_choice(kind: str, value: Any, choices: Any) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise unknown(kind, value, choices)
+
+
+def check_positive(name: str, value: Any, kind: type = Real) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not value > 0:  # type: ignore
+        noun = "whole number" if kind is Integral else "number"
+        raise ValueError(f"{name} must be a positive {noun}, not {value!r}.")
