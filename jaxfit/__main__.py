@@ -1,0 +1,3 @@
+from jaxfit.cli import main
+
+raise SystemExit(main())

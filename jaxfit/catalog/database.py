@@ -1,0 +1,66 @@
+"""DuckDB, which does the reading, filtering and grouping, and spills to disk if it must."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from glob import escape
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+
+_MAX_THREADS = 8  # each one buffers a row group, and reading is seldom the slow part
+_MEGABYTES_PER_THREAD = 256
+_serial = count()
+
+
+@dataclass(frozen=True)
+class Database:
+    """A private connection, and a folder that lasts as long as it does."""
+
+    connection: duckdb.DuckDBPyConnection
+    folder: Path
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        return self.connection.sql(query).fetchall()
+
+    def scratch_file(self, suffix: str = ".parquet") -> Path:
+        return self.folder / f"{next(_serial)}{suffix}"
+
+
+@contextmanager
+def open_database(scratch: Path | None = None) -> Iterator[Database]:
+    """A database of bounded memory that spills under `scratch`, or else the temporary folder."""
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    with TemporaryDirectory(prefix="jaxfit-", dir=scratch) as folder:
+        settings: dict[str, Any] = {
+            "threads": threads,
+            "memory_limit": f"{_MEGABYTES_PER_THREAD * max(threads, 2)}MB",
+            "temp_directory": folder,
+            "enable_external_file_cache": False,
+            "autoinstall_known_extensions": False,
+        }
+        try:
+            with duckdb.connect(config=settings) as connection:
+                connection.execute("SET enable_progress_bar = false")
+                yield Database(connection, Path(folder))
+        except duckdb.Error as error:
+            raise ValueError(f"The table cannot be read. {cause(error)}") from error
+
+
+def cause(error: duckdb.Error) -> str:
+    """DuckDB's message, without the query and the advice, which concern options of its own."""
+    return " ".join(str(error).split("\n\n")[0].split("\nPossible")[0].split())
+
+
+def literal(text: str | None) -> str:
+    """Text as it is written in a query."""
+    return "NULL::VARCHAR" if text is None else "'" + text.replace("'", "''") + "'"
+
+
+def file_list(paths: list[Path]) -> str:
+    """Paths as they are written in a query, where they would otherwise be patterns."""
+    return "[" + ", ".join(literal(escape(str(path))) for path in paths) + "]"

@@ -1,0 +1,119 @@
+"""Find the files that a path, folder or pattern means."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+FORMATS = {
+    "parquet": (".parquet", ".pq", ".parq"),
+    "text": (".csv", ".tsv", ".tab", ".dat", ".txt"),
+    "fits": (".fits", ".fit", ".fts"),
+    "ecsv": (".ecsv",),
+    "excel": (".xlsx", ".xlsm", ".xls", ".ods"),
+}
+FILENAME = "filename"
+
+
+@dataclass(frozen=True)
+class Files:
+    """Files of one format, in the order in which they are read."""
+
+    paths: list[Path]
+    format: str
+    root: Path | None
+    """What the files are named relative to; None for a single file that was named itself."""
+
+    def name(self, index: int) -> str:
+        path = self.paths[index]
+        return path.relative_to(self.root).as_posix() if self.root else path.name
+
+    def only(self, index: int) -> "Files":
+        return replace(self, paths=[self.paths[index]])
+
+    @cached_property
+    def path_columns(self) -> dict[str, list[str | None]]:
+        """For each file, its name and the values of its `column=value` folders."""
+        names = [self.name(index) for index in range(len(self.paths))]
+        columns: dict[str, list[str | None]] = {FILENAME: [*names]}
+        for index, name in enumerate(names):
+            for folder in name.split("/")[:-1]:
+                column, equals, value = folder.partition("=")
+                if equals and value != "__HIVE_DEFAULT_PARTITION__":
+                    if column not in columns:
+                        columns[column] = [None] * len(names)
+                    columns[column][index] = unquote(value)
+        return columns
+
+
+def names_files(table: object) -> bool:
+    entries = table if isinstance(table, list | tuple) and table else [table]
+    return all(isinstance(entry, str | os.PathLike) for entry in entries)
+
+
+def find_files(table: str | os.PathLike | Sequence[str | os.PathLike]) -> Files:
+    entries = [table] if isinstance(table, str | os.PathLike) else table
+    given = [Path(os.path.abspath(os.path.expanduser(entry))) for entry in entries]
+    paths = list(dict.fromkeys(path for entry in given for path in _expand(entry)))
+    formats = sorted({format_of(path) or "text" for path in paths})
+    if len(formats) > 1:
+        raise ValueError(
+            f"The input mixes formats ({', '.join(formats)}). "
+            "Choose the files with a pattern, such as 'folder/*.csv'."
+        )
+    if len(given) == 1 and given == paths:
+        return Files(paths, formats[0], root=None)
+    return Files(paths, formats[0], Path(os.path.commonpath(map(_fixed_folder, given))))
+
+
+def format_of(path: Path) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None)
+
+
+def _expand(entry: Path) -> list[Path]:
+    if entry.is_file():
+        return [entry]
+    if entry.is_dir():
+        return _tables_in(entry)
+    matches = sorted(map(Path, glob.glob(str(entry), recursive=True)), key=_counting_order)
+    if not matches:
+        raise FileNotFoundError(f"There is no file or folder {str(entry)!r}.")
+    return [path for match in matches for path in _expand(match)]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    if (folder / "dataset").is_dir() and any(folder.glob("*properties")):
+        folder /= "dataset"  # a HATS catalog keeps its sky maps and indexes beside the data
+    tables = [
+        path
+        for path in sorted(folder.rglob("*"), key=_counting_order)
+        if format_of(path) and path.is_file() and not _is_bookkeeping(path.relative_to(folder))
+    ]
+    if not tables:
+        known = " ".join(suffix for suffixes in FORMATS.values() for suffix in suffixes)
+        raise FileNotFoundError(
+            f"The folder {str(folder)!r} holds no tables ({known}). "
+            "Choose other files with a pattern, such as 'folder/*.lc'."
+        )
+    return tables
+
+
+def _counting_order(path: Path) -> tuple[str, Path]:
+    """Puts part.2 before part.10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(path)), path
+
+
+def _is_bookkeeping(path: Path) -> bool:
+    """Hidden files, Excel's locks, read-me files, and what Spark leaves under `_temporary`."""
+    hidden = any(part.startswith((".", "~$", "_temporary")) for part in path.parts)
+    return hidden or path.stem.lower() == "readme"
+
+
+def _fixed_folder(entry: Path) -> Path:
+    """The deepest folder in a path that is not a pattern."""
+    return next(folder for folder in (entry, *entry.parents) if folder.is_dir())

@@ -1,0 +1,91 @@
+"""What a call asks of a table, as distinct from what it asks of the fit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from jaxfit.catalog.condition import Condition, parse_where
+from jaxfit.catalog.names import find_nested
+from jaxfit.catalog.wide import is_number, measured_columns
+from jaxfit.messages import unknown
+
+PER_POINT = ("sigma", "x_sigma", "xy_corr", "trials", "offset")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a file, where it cannot say so itself."""
+
+    sheet: str | int | None = None
+    delimiter: str | None = None
+    encoding: str = "utf-8"
+    decimal_comma: bool = False
+    missing: Sequence[str] = ()
+
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> "Reading":
+        """Move the options that belong here out of `options`."""
+        given = {f.name: options.pop(f.name) for f in fields(cls) if f.name in options}
+        return cls(**given | {"missing": as_names(given.get("missing"))})
+
+
+@dataclass(frozen=True)
+class Request:
+    """The columns to read, and their parts in the fit."""
+
+    x: tuple[str, ...] = ()
+    """One column for each predictor."""
+    per_point: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """The columns of `y`, `sigma` and the like. A wide table has several for each."""
+    listed_x: tuple[float, ...] = ()
+    """In a wide table, the x of each column of `y`."""
+    wide: bool = False
+    """Whether the header gives x, and so says which columns are `y`."""
+    by: tuple[str, ...] = ()
+    per_curve: tuple[str, ...] = ()
+    """Columns that give starts, bounds and fixed values."""
+    share_within: tuple[str, ...] | None = None
+    """The columns that define the groups of a global fit; None if nothing is shared."""
+    where: str | None = None
+    reading: Reading = Reading()
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        return [] if self.where is None else parse_where(self.where)
+
+    @cached_property
+    def filtered(self) -> list[str]:
+        return [name for condition in self.conditions for name in condition.names]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every column that the call names."""
+        per_point = [name for names in self.per_point.values() for name in as_names(names)]
+        return list(dict.fromkeys([*self.by, *self.x, *per_point, *self.per_curve, *self.filtered]))
+
+    def pick(self, header: Sequence[str], in_path: Sequence[str] = ()) -> list[int]:
+        """The positions of the columns to read, in an order that is the same for every file.
+
+        `in_path` are further columns, which come from the file's path.
+        """
+        positions = []
+        for name in self.names:
+            if found := find_nested(name, header):
+                positions.append(found[0])
+            elif not find_nested(name, in_path):
+                hint = " In a filter, text goes in single quotes." * (name in self.filtered)
+                if sum(map(is_number, header)) > len(header) / 2:
+                    hint = " If there is no header, use col1, col2, ...; if it holds x, set wide."
+                raise ValueError(f"{unknown('column', name, [*header, *in_path])}{hint}")
+        if self.wide:
+            others = [i for i in range(len(header)) if i not in positions]
+            measured_columns(header, others)
+            positions += others
+        return list(dict.fromkeys(positions))
+
+
+def as_names(names: str | Iterable[Any] | None) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    return (names,) if isinstance(names, str) else tuple(map(str, names))

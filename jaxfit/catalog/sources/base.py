@@ -1,0 +1,83 @@
+"""What a reader returns, and the steps that readers share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaxfit.catalog.database import Database, file_list
+from jaxfit.catalog.files import Files
+from jaxfit.catalog.names import fold
+from jaxfit.catalog.request import Request
+
+ROW_BITS = 40
+"""A row's position is its file's index, shifted left by this much, plus its number."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """The columns that a request picked."""
+
+    sql: str
+    """A query for `position`, which rises from row to row, and the columns `c0`, `c1`, ...."""
+    header: list[str]
+    """The table's own names for those columns, which therefore never enter a query."""
+    files: Files | None = None
+
+    def describe_row(self, database: Database, position: int) -> str:
+        """The start of a sentence about a row, as "fits.csv: data row 12"."""
+        file = position >> ROW_BITS
+        [(first,)] = database.rows(
+            f"SELECT min(position) FROM ({self.sql}) WHERE position >= {file << ROW_BITS}"
+        )
+        place = f"{self.files.name(file)}: data row" if self.files else "Data row"
+        return f"{place} {position - first + 1}"
+
+
+class Picker:
+    """Picks the requested columns from each file in turn."""
+
+    def __init__(self, files: Files, request: Request) -> None:
+        self.files, self.request = files, request
+        self.header: list[str] = []
+        self._picked: dict[tuple[str, ...], list[int]] = {}
+
+    def pick(self, index: int, header: Sequence[str]) -> list[int]:
+        header = tuple(header)
+        if header not in self._picked:
+            try:
+                self._picked[header] = self._pick(header)
+            except ValueError as error:
+                raise ValueError(f"{self.files.name(index)}: {error}") from None
+        return self._picked[header]
+
+    def _pick(self, header: Sequence[str]) -> list[int]:
+        positions = self.request.pick(header, list(self.files.path_columns))
+        names = [header[position] for position in positions]
+        self.header = self.header or names
+        if [*map(fold, names)] != [*map(fold, self.header)]:
+            raise ValueError(f"Its columns differ from those of {self.files.name(0)}.")
+        return positions
+
+    def source(self, staged: list[Path]) -> Source:
+        """The source made of scratch files that hold the picked columns."""
+        query = (
+            f"FROM read_parquet({file_list(staged)}, union_by_name=true, hive_partitioning=false)"
+        )
+        return Source(query, self.header, self.files)
+
+
+def numbered(columns: Sequence[pa.Array | pa.ChunkedArray], first: int = 0) -> pa.Table:
+    """Columns under the names that `Source.sql` gives them."""
+    position = pa.array(np.arange(first, first + len(columns[0]), dtype=np.int64))
+    return pa.table({"position": position} | {f"c{i}": c for i, c in enumerate(columns)})
+
+
+def stage(database: Database, columns: Sequence[pa.Array], file: int, row: int = 0) -> Path:
+    """Put rows of a format that DuckDB does not read into a scratch file."""
+    path = database.scratch_file()
+    pq.write_table(numbered(columns, (file << ROW_BITS) + row), path, row_group_size=1 << 17)
+    return path

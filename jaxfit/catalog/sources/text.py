@@ -1,0 +1,142 @@
+"""Delimited and whitespace-separated text, parsed once into scratch files."""
+
+import csv
+import gzip
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from jaxfit.catalog.database import Database, file_list, literal
+from jaxfit.catalog.files import Files
+from jaxfit.catalog.request import Request
+from jaxfit.catalog.sources.base import ROW_BITS, Picker, Source
+from jaxfit.catalog.sources.header import Header, find_header
+
+WHITESPACE = " "
+_WORD = r'"[^"]*"|\S+'
+_LENIENT = "header=false, null_padding=true, parallel=false, strict_mode=false"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    header: Header
+    compressed: bool
+
+
+def read(database: Database, files: Files, request: Request) -> Source:
+    layouts = [_layout(files, 0, request, _delimiters(database, files, request))]
+    layouts += [
+        _layout(files, index, request, [layouts[0].delimiter])
+        for index in range(1, len(files.paths))
+    ]
+    picker, staged = Picker(files, request), []
+    # Neighbours of one layout are read together, since there may be a file for each object.
+    for layout, run in groupby(range(len(layouts)), layouts.__getitem__):
+        indices = list(run)
+        positions = picker.pick(indices[0], layout.header.names)
+        scan = _scan([files.paths[i] for i in indices], layout, request.reading.encoding)
+        cells = ", ".join(
+            f"nullif(nfc_normalize(trim(in{position})), '') AS c{i}"
+            for i, position in enumerate(positions)
+        )
+        blank = " AND ".join(f"c{i} IS NULL" for i in range(len(positions)))
+        staged.append(database.scratch_file())
+        database.connection.execute(f"""
+            COPY (
+                FROM (
+                    SELECT (({indices[0]} + file::BIGINT) << {ROW_BITS}) + row_number() OVER () - 1
+                        AS position, {cells}, fault
+                    FROM ({scan}) WHERE NOT comment)
+                WHERE fault IS NOT NULL OR NOT ({blank})
+            ) TO {literal(str(staged[-1]))}""")
+    source = picker.source(staged)
+    for position, fault in database.rows(
+        f"SELECT position, fault FROM ({source.sql}) WHERE fault IS NOT NULL LIMIT 1"
+    ):
+        raise ValueError(f"{source.describe_row(database, position)} {fault}")
+    return source
+
+
+def _delimiters(database: Database, files: Files, request: Request) -> list[str]:
+    """DuckDB's choice of delimiter, and whitespace, which it does not consider."""
+    if given := request.reading.delimiter:
+        return [given]
+    next(_rows(files, 0, WHITESPACE, request.reading.encoding), None)  # its errors are clearer
+    [(delimiter,)] = database.rows(f"""
+        SELECT Delimiter FROM sniff_csv(
+            {file_list(files.paths[:1])[1:-1]}, {_LENIENT}, all_varchar=true, sample_size=2048,
+            {_decoding(_is_compressed(files.paths[0]), request.reading.encoding)})""")
+    return [delimiter, WHITESPACE]
+
+
+def _layout(files: Files, index: int, request: Request, delimiters: list[str]) -> _Layout:
+    layouts = []
+    for delimiter in delimiters:
+        rows = _rows(files, index, delimiter, request.reading.encoding)
+        header = find_header(rows, request, files.path_columns)
+        layouts.append(_Layout(delimiter, header, _is_compressed(files.paths[index])))
+    layout = max(layouts, key=lambda layout: (layout.header.matches, layout.header.width > 1))
+    if not layout.header.width:
+        raise ValueError(f"{files.name(index)} is empty.")
+    return layout
+
+
+def _rows(files: Files, index: int, delimiter: str, encoding: str) -> Iterator[list[str]]:
+    path = files.paths[index]
+    opener = gzip.open if _is_compressed(path) else open
+    try:
+        with opener(path, "rt", encoding=encoding.replace("utf-8", "utf-8-sig")) as lines:
+            if delimiter != WHITESPACE:
+                yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+                return
+            for line in lines:
+                line = re.sub(r"^\s*#\s*", "#", line)
+                yield [word.strip('"') for word in re.findall(_WORD, line)]
+    except UnicodeError:
+        raise ValueError(
+            f"{files.name(index)} is not {encoding} text. Save it as UTF-8, "
+            "or give its encoding (latin-1 or utf-16)."
+        ) from None
+    except (csv.Error, EOFError, gzip.BadGzipFile) as error:
+        raise ValueError(f"{files.name(index)} cannot be read as a table: {error}.") from None
+
+
+def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
+    """A query for each line: its `file`, its cells `in0`, ..., its `fault` and `comment`."""
+    width = layout.header.width
+    reader = f"""read_csv(
+        {file_list(paths)}, auto_detect=false, skip={layout.header.skip}, hive_partitioning=false,
+        {_LENIENT}, {_decoding(layout.compressed, encoding)}"""
+    if layout.delimiter == WHITESPACE:
+        cells = ", ".join(f"""trim(words[{i + 1}], '"') AS in{i}""" for i in range(width))
+        return f"""
+            SELECT file, {cells}, coalesce(words[1] LIKE '#%', false) AS comment,
+                CASE WHEN len(words) NOT IN (0, {width})
+                    THEN 'has ' || len(words) || ' cells where {width} are expected.' END AS fault
+            FROM (
+                SELECT file_index AS file, regexp_extract_all(line, {literal(_WORD)}) AS words
+                FROM {reader}, delim='\x1f', quote='', columns={{line: 'VARCHAR'}}))"""
+
+    # A lenient reader drops surplus cells, and lets an open quote swallow the rows below it.
+    # One more column than the header has catches the first; a row inside a cell, the second.
+    columns = ", ".join(f"in{i}: 'VARCHAR'" for i in range(width + 1))
+    whole = f"concat({', '.join(f'in{i}' for i in range(width))})"
+    row_in_cell = rf"\n(.*{re.escape(layout.delimiter)}){{{min(width - 1, 100)}}}"
+    return f"""
+        SELECT file_index AS file, *, coalesce(in0 LIKE '#%' AND in1 IS NULL, false) AS comment,
+            CASE WHEN trim(in{width}) <> '' THEN 'has more cells than the header.'
+                WHEN contains({whole}, chr(10)) AND regexp_matches({whole}, {literal(row_in_cell)})
+                THEN 'opens a quote that is not closed.' END AS fault
+        FROM {reader}, delim={literal(layout.delimiter)}, quote='"', escape='"',
+            columns={{{columns}}})"""
+
+
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _decoding(compressed: bool, encoding: str) -> str:
+    return f"compression='{'gzip' if compressed else 'none'}', encoding={literal(encoding)}"

@@ -1,0 +1,131 @@
+"""`fit_to_file`: a catalog in, a file of fits out, with no more than a batch in memory."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from jaxfit.catalog.checkpoint import Checkpoint
+from jaxfit.catalog.files import Files, find_files, names_files
+from jaxfit.catalog.job import make_job
+from jaxfit.catalog.provenance import describe, fingerprint
+from jaxfit.catalog.run import open_catalog
+from jaxfit.catalog.sources.astro import snana_pair
+from jaxfit.catalog.tabulate import Tabulation
+from jaxfit.catalog.writers import check_format, write_table
+
+
+def fit_to_file(
+    model: Any,
+    table: Any,
+    output: str | os.PathLike,
+    *,
+    derive: str | Sequence[str] = (),
+    interval: str | None = None,
+    level: float = 0.95,
+    diagnostics: bool = False,
+    residuals: str | os.PathLike | None = None,
+    resume: bool = False,
+    on_result: Callable[[Any], None] | None = None,
+    client: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Counter[str]:
+    """Fit a table as `fit_table` does, and write a row for each curve.
+
+    Parameters
+    ----------
+    output
+        A CSV, TSV, Parquet, FITS or ECSV file, by its extension. It appears whole or not at all.
+    derive
+        Names of the model's own quantities to add, such as ``"t_peak"``.
+    interval, level
+        A method of `FitResult.interval`, to add ``NAME_low`` and ``NAME_high``.
+    diagnostics
+        Whether to add the columns of `FitResult.diagnostics`.
+    residuals
+        A second file, with each point's residual and whether it was used or clipped.
+    resume
+        Go on with a run that was stopped, provided that the input and options are the same.
+    on_result
+        Called with the result of each batch, in order.
+    client, progress, **options
+        As in `fit_table`.
+
+    Returns
+    -------
+    Counter
+        How many curves ended with each status.
+    """
+    job = make_job(model, **options)
+    derive = [derive] if isinstance(derive, str) else list(derive)
+    if job.mixture and (derive or interval or diagnostics or residuals):
+        raise ValueError("A mixture gives none of derive, interval, diagnostics and residuals.")
+    files = find_files(table) if names_files(table) else None
+    if resume and not files:
+        raise ValueError("Only a run on files can be resumed.")
+    outputs = {"fits": Path(output)} | ({"points": Path(residuals)} if residuals else {})
+    check_outputs(list(outputs.values()), files)
+    for path in outputs.values():
+        check_format(path)
+
+    tabulation = Tabulation(derive, interval, level, diagnostics, bool(residuals), bool(on_result))
+    extras = {"derive": derive, "interval": interval, "level": interval and level}
+    description = describe(job, options | {name: v for name, v in extras.items() if v})
+    run = fingerprint(job, files, description)
+    run |= {
+        "diagnostics": diagnostics,
+        "residuals": bool(residuals),
+        "the use of Dask": bool(client),
+    }
+    checkpoint = Checkpoint(Path(f"{output}.partial"), run, resume)
+    try:
+        if on_result and checkpoint.done:
+            raise ValueError(
+                "A report or summary needs every fit, so it cannot join a resumed run."
+            )
+        with open_catalog(job, files or table, checkpoint.scratch) as catalog:
+            for index, made in catalog.run(
+                partial(tabulation, job), client, progress, checkpoint.done
+            ):
+                checkpoint.save(index, [tables for tables, _ in made])
+                if on_result:
+                    for _, result in made:
+                        on_result(result)
+    finally:
+        if not checkpoint.done:
+            checkpoint.remove()
+
+    counts: Counter[str] = Counter()
+    for fits in checkpoint.tables("fits"):
+        counts.update(
+            {c["values"]: c["counts"] for c in pc.value_counts(fits["status"]).to_pylist()}
+        )
+    if counts:
+        for kind, path in reversed(outputs.items()):
+            write_table(path, partial(checkpoint.tables, kind), description)
+    checkpoint.remove()
+    if not counts:
+        chosen = f" that pass the filter {job.request.where!r}" if job.request.where else ""
+        raise ValueError(f"The table has no rows{chosen}.")
+    return counts
+
+
+def check_outputs(outputs: list[Path], files: Files | None) -> None:
+    """Refuse, before any work, what could not be written or would destroy the input."""
+    inputs = [half for path in files.paths for half in snana_pair(path) or [path]] if files else []
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError("Each output needs a file of its own.")
+    for path in outputs:
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"There is no folder {str(path.parent)!r} to write in.")
+        if path.is_dir():
+            raise IsADirectoryError(f"The output {str(path)!r} is a folder. Name a file.")
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ValueError(
+                f"The output {str(path)!r} is part of the input. Choose another place."
+            )

@@ -1,0 +1,40 @@
+"""Wide tables, whose header holds x."""
+
+import re
+from collections.abc import Sequence
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_LOOSE_NUMBER = re.compile(r"(?<!\w)\d")
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text.strip()) is not None
+
+
+def measured_columns(header: Sequence[str], others: Sequence[int]) -> list[int]:
+    """Which of the columns `others` hold measurements. The rest describe the row."""
+    measured = [i for i in others if is_number(header[i])]
+    if not measured:
+        raise ValueError(
+            "In a wide table the header gives x, but no column's name is a number: "
+            + ", ".join(header[:20])
+        )
+    for i in sorted(set(others) - set(measured)):
+        if measured[0] < i < measured[-1] or _LOOSE_NUMBER.search(header[i]):
+            raise ValueError(
+                f"In a wide table the header gives x, but {header[i]!r} is not a number. "
+                "Correct it, or name it in `by` if it is a label."
+            )
+    if _numbered_repeats([header[i] for i in measured]):
+        raise ValueError(
+            "The header looks like repeats that pandas has numbered (10, 10.1, 10.2). "
+            "Fit the original file, or list the columns in y and their numbers in x."
+        )
+    return measured
+
+
+def _numbered_repeats(names: list[str]) -> bool:
+    originals = [name for name in names if "." not in name]
+    repeats = len(names) // max(len(originals), 1)
+    numbered = {f"{name}.{k}" for name in originals for k in range(1, repeats)}
+    return len(originals) > 1 and 1 < repeats < 10 and numbered | {*originals} == {*names}

@@ -1,0 +1,174 @@
+"""Write a table that comes in pieces, in the format that a file's extension names."""
+
+import io
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from jaxfit.messages import require
+
+Pieces = Callable[[], Iterator[pa.Table]]
+"""Gives one or more tables of one schema, and can be called again."""
+
+_FITS_BLOCK = 2880
+
+
+def check_format(path: Path) -> None:
+    """Raise now what `write_table` would raise at the end of a long run."""
+    if _suffix(path) not in _WRITERS:
+        raise ValueError(f"The name {path.name!r} must end in one of {', '.join(_WRITERS)}.")
+    if _suffix(path) in (".fits", ".ecsv"):
+        require("astropy", "astro")
+
+
+def write_table(path: Path, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    with whole_file(path) as file:
+        _WRITERS[_suffix(path)](file, pieces, metadata)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes its name only once it is complete."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_csv(
+    file: BinaryIO, pieces: Pieces, metadata: object = None, delimiter: str = ","
+) -> None:
+    for index, piece in enumerate(pieces()):
+        names = _defused(pa.array(piece.column_names)).to_pylist()
+        columns = [
+            _defused(column.cast(pa.string())) if _is_text(column) else column
+            for column in piece.columns
+        ]
+        options = pyarrow.csv.WriteOptions(include_header=index == 0, delimiter=delimiter)
+        pyarrow.csv.write_csv(pa.table(columns, names=names), file, options)
+
+
+def _defused(text: pa.Array) -> pa.Array:
+    """A spreadsheet runs a cell such as `=1+1` as a formula, unless an apostrophe comes first."""
+    guarded = pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1")
+    return pc.if_else(pc.match_substring_regex(text, r"^-\d+(\.\d+)?$"), text, guarded)
+
+
+def _write_tsv(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    write_csv(file, pieces, delimiter="\t")
+
+
+def _write_gzipped_csv(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    with pa.CompressedOutputStream(file, "gzip") as compressed:
+        write_csv(compressed, pieces)
+
+
+def _write_parquet(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    schema = next(pieces()).schema.with_metadata({"jaxfit": json.dumps(metadata)})
+    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    with pq.ParquetWriter(file, schema, use_dictionary=repeating) as writer:
+        for piece in pieces():
+            writer.write_table(piece)
+
+
+def _write_ecsv(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    header = _to_astropy(next(pieces()).slice(0, 0), str)
+    header.meta["jaxfit"] = metadata
+    text = io.StringIO()
+    header.write(text, format="ascii.ecsv", delimiter=",")
+    file.write(text.getvalue().encode())
+    for piece in pieces():
+        columns = [
+            pc.if_else(column, "True", "False") if column.type == pa.bool_() else column
+            for column in piece.columns
+        ]
+        options = pyarrow.csv.WriteOptions(include_header=False)
+        pyarrow.csv.write_csv(pa.table(columns, names=piece.column_names), file, options)
+
+
+def _write_fits(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    """astropy encodes each piece with the same widths, and their rows are laid end to end."""
+    fits = require("astropy.io.fits", "astro")
+    rows, widths, nullable = 0, dict[str, int](), set[str]()
+    for piece in pieces():
+        rows += len(piece)
+        for name, column in zip(piece.column_names, piece.columns, strict=True):
+            if _is_text(column):
+                longest = pc.max(pc.binary_length(column.cast(pa.string()))).as_py() or 1
+                widths[name] = max(widths.get(name, 1), longest)
+            elif column.null_count:
+                nullable.add(name)
+
+    size = 0
+    for index, piece in enumerate(pieces()):
+        table = _to_astropy(piece, bytes)
+        for name in table.colnames:
+            if table[name].dtype == np.int8:  # astropy would write it as true or false
+                table[name] = table[name].astype(np.int16)
+            if name in widths:
+                table[name] = table[name].astype(f"S{widths[name]}")
+            elif name in nullable and table[name].dtype.kind == "i":
+                table[name].fill_value = np.iinfo(table[name].dtype).min
+            if name not in nullable:
+                table[name] = table[name].filled()
+        encoded = io.BytesIO()
+        fits.table_to_hdu(table, character_as_bytes=True).writeto(encoded)
+        encoded.seek(0)
+        primary, header = fits.Header.fromfile(encoded), fits.Header.fromfile(encoded)
+        if index == 0:
+            header.update(NAXIS2=rows, EXTNAME="FITS", CREATOR=f"jaxfit {metadata['version']}")
+            header.update(MODEL=json.dumps(metadata["model"])[1:-1])
+            header.update(OPTIONS=json.dumps(metadata["options"]))
+            file.write((primary.tostring() + header.tostring()).encode("ascii"))
+        size += file.write(encoded.read(len(piece) * header["NAXIS1"]))
+    file.write(bytes(-size % _FITS_BLOCK))
+
+
+def _to_astropy(piece: pa.Table, text: type) -> Any:
+    astropy = require("astropy.table", "astro")
+    table = astropy.Table()
+    for name, column in zip(piece.column_names, piece.columns, strict=True):
+        mask = column.is_null().to_numpy()
+        if _is_text(column):
+            encoded = column.cast(pa.string()).fill_null("").cast(pa.binary())
+            values = encoded.to_numpy().astype(text)
+        else:
+            values = column.fill_null(pa.scalar(0).cast(column.type)).to_numpy()
+        table[name] = astropy.MaskedColumn(
+            values, mask=mask, fill_value="" if _is_text(column) else None
+        )
+    return table
+
+
+def _is_text(column: pa.ChunkedArray) -> bool:
+    """Whatever is not a plain number: ids may also be dates or decimals."""
+    types = pa.types
+    return not any(
+        test(column.type) for test in (types.is_integer, types.is_floating, types.is_boolean)
+    )
+
+
+def _suffix(path: Path) -> str:
+    return "".join(path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]).lower()
+
+
+_WRITERS: dict[str, Callable[[BinaryIO, Pieces, dict[str, Any]], None]] = {
+    ".csv": write_csv,
+    ".csv.gz": _write_gzipped_csv,
+    ".tsv": _write_tsv,
+    ".parquet": _write_parquet,
+    ".fits": _write_fits,
+    ".ecsv": _write_ecsv,
+}

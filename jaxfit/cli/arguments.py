@@ -1,0 +1,203 @@
+"""The command's flags. Those of `jaxfit fit` become keywords of `fit_to_file`."""
+
+import csv
+from argparse import (
+    SUPPRESS,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    RawDescriptionHelpFormatter,
+)
+from functools import partial
+from typing import Any
+
+from jaxfit import __version__
+
+_EXAMPLES = """\
+examples:
+  jaxfit fit ztf.csv --model bazin --x mjd --y flux --sigma flux_err --by object,band \\
+      --fix baseline=0 --bound rise=0.2:50 --derive t_peak -o fits.csv
+  jaxfit fit plate.xlsx --model hill --wide --derive ic50 -o fits.csv --report plate.html
+"""
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="jaxfit", description="Fit thousands to millions of curves.")
+    parser.add_argument("--version", action="version", version=f"jaxfit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, help: str, **settings: Any) -> ArgumentParser:
+        parser = commands.add_parser(name, help=help, description=help, **settings)
+        parser.add_argument(
+            "--traceback", action="store_true", default=False, help="show where an error arose"
+        )
+        return parser
+
+    fit = command(
+        "fit",
+        "fit a model to each curve in a table",
+        epilog=_EXAMPLES,
+        formatter_class=RawDescriptionHelpFormatter,
+        argument_default=SUPPRESS,  # the defaults are the library's
+    )
+    for add_flags in (_data, _parameters, _noise, _solver, _output, _reading, _running):
+        add_flags(fit)
+    command("models", "list the built-in models")
+    demo = command("demo", "simulate a supernova survey, fit it and compare with the truth")
+    demo.add_argument("--curves", type=int, default=20_000, help="how many (default: 20000)")
+    demo.add_argument("--seed", type=int, default=0, help="for the simulation")
+    return parser
+
+
+def _data(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "table",
+        nargs="+",
+        metavar="INPUT",
+        help="a file (text, Parquet, FITS, ECSV or xlsx), a folder or a pattern",
+    )
+    add = parser.add_argument_group("data").add_argument
+    add("--model", required=True, help="a built-in, as hill or polynomial:2, or FILE.py:FUNCTION")
+    add("--x", type=names, metavar="COLUMN", help="or several predictors, or a number for each --y")
+    add("--y", metavar="COLUMN", help="nested columns are written as lc.flux")
+    add("--sigma", metavar="COLUMN", help="the standard deviation of y; or one number")
+    add("--by", **_NAMES, metavar="COLUMNS", help="what tells curves apart; 'filename' is the file")
+    add("--wide", action="store_true", help="the header holds x, and each row a curve")
+    add("--where", metavar="SQL", help="use only these points, as \"flag == 0 and band == 'g'\"")
+    add("--from-mag", type=float, metavar="ZEROPOINT", help="fit the flux; y is in magnitudes")
+
+
+def _parameters(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("parameters", "A VALUE, LOW or HIGH may name a column.")
+    values = partial(group.add_argument, action="extend", type=_values, metavar="NAME=VALUE")
+    ranges = partial(group.add_argument, action="extend", type=_ranges, metavar="NAME=LOW:HIGH")
+    values("--p0", help="a starting value")
+    values("--fix", dest="fixed", help="hold a parameter at a value")
+    ranges("--bound", dest="bounds", help="limits; leave one out for none")
+    add = group.add_argument
+    add("--shared", **_NAMES, metavar="NAMES", help="parameters with one value across curves")
+    add("--share-within", **_NAMES, metavar="COLUMNS", help="the groups that share them")
+
+
+def _noise(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("noise and outliers").add_argument
+    add("--clip", type=float, metavar="K", help="drop points that are K sigma or more from the fit")
+    add("--clip-scale", choices=["robust"], help="widen sigma to the scatter of the residuals")
+    add("--clip-readmit", action="store_true", help="let clipped points come back")
+    add("--loss", choices=["linear", "huber", "soft_l1", "cauchy", "arctan"], help="a robust loss")
+    add("--loss-scale", type=float, metavar="S", help="where the loss leaves the square")
+    add("--family", choices=["gaussian", "poisson", "binomial", "gamma"], help="the noise")
+    add(
+        "--link",
+        choices=["identity", "log", "logit", "probit", "inverse"],
+        help="for --model linear",
+    )
+    add("--offset", type=number_or_column, metavar="COLUMN", help="added to its linear predictor")
+    add("--trials", type=number_or_column, metavar="COLUMN", help="for the binomial family")
+    add("--x-sigma", type=number_or_column, metavar="COLUMN", help="the standard deviation of x")
+    add("--xy-corr", type=number_or_column, metavar="COLUMN", help="its correlation with that of y")
+    add("--y-cov", metavar="FILE", help="the covariance matrix of every curve's y (.npy or text)")
+    add("--scatter", action="store_true", help="fit an intrinsic scatter")
+    add("--absolute-sigma", action=BooleanOptionalAction, help="if not, errors are rescaled")
+    add("--mixture", action="store_true", help="sample the Bayesian outlier mixture instead")
+    add(
+        "--prior",
+        dest="priors",
+        action="extend",
+        type=_ranges,
+        metavar="NAME=LOW:HIGH",
+        help="a flat prior of the mixture",
+    )
+
+
+def _solver(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("solver").add_argument
+    add("--starts", type=int, metavar="N", help="starts for each curve; the best is kept")
+    add("--method", choices=["lm", "gauss-newton"], help="Levenberg-Marquardt by default")
+    add("--tol", type=float, help="stop this many standard errors from the optimum")
+    add("--max-iter", type=int, metavar="N", help="give up after so many iterations")
+    add("--dtype", choices=["float64", "float32"], help="the precision of the arithmetic")
+    add("--seed", type=int, help="for whatever is random")
+
+
+def _output(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help=".csv, .tsv, .parquet, .fits or .ecsv (default: print)",
+    )
+    add("--derive", **_NAMES, metavar="NAMES", help="the model's own quantities, as t_peak or ic50")
+    add(
+        "--interval",
+        nargs="?",
+        const="wald",
+        choices=["wald", "profile", "bootstrap"],
+        help="add NAME_low and NAME_high",
+    )
+    add("--level", type=float, help="of the intervals (default: 0.95)")
+    add("--diagnostics", action="store_true", help="add tests of each fit")
+    add("--residuals", metavar="FILE", help="write each point's residual and clipping flag")
+    add("--report", metavar="FILE.html", help="write a page with pictures of the fits")
+    add("--summary", action="store_true", help="describe the fits in words")
+
+
+def _reading(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("where a file is ambiguous").add_argument
+    add("--sheet", metavar="NAME", help="the worksheet, or the FITS extension")
+    add("--delimiter", type=_delimiter, help="one character, or tab or space")
+    add("--encoding", choices=["utf-8", "utf-16", "latin-1"], help="of a text file")
+    add("--decimal-comma", action="store_true", help="1,234 is a little over one")
+    add("--missing", action="append", metavar="TEXT", help="a further mark of a missing value")
+
+
+def _running(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("large catalogs").add_argument
+    add("--resume", action="store_true", help="finish a run that was stopped")
+    add("--scheduler", metavar="ADDRESS", help="fit on this Dask cluster")
+    add("--batch-points", type=int, metavar="N", help="points fitted at a time (default: 2000000)")
+    add("--progress", action=BooleanOptionalAction, help="by default, on a terminal")
+
+
+def names(text: str) -> list[str]:
+    """Names between commas. One that holds a comma goes in double quotes."""
+    return next(csv.reader([text], skipinitialspace=True), [])
+
+
+def number_or_column(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _pairs(text: str, form: str) -> list[tuple[str, str]]:
+    pairs = [item.partition("=") for item in names(text)]
+    if not all(name and value for name, _, value in pairs):
+        raise ArgumentTypeError(f"{text!r} is not of the form {form}")
+    return [(name.strip(), value.strip()) for name, _, value in pairs]
+
+
+def _values(text: str) -> list[tuple[str, float | str]]:
+    return [(name, number_or_column(value)) for name, value in _pairs(text, "NAME=VALUE")]
+
+
+def _ranges(text: str) -> list[tuple[str, tuple[float | str | None, ...]]]:
+    pairs = _pairs(text, "NAME=LOW:HIGH")
+    if any(value.count(":") != 1 for _, value in pairs):
+        raise ArgumentTypeError(f"{text!r} is not of the form NAME=LOW:HIGH")
+    return [
+        (name, tuple(number_or_column(end) if end else None for end in value.split(":")))
+        for name, value in pairs
+    ]
+
+
+def _delimiter(text: str) -> str:
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(delimiter) != 1:
+        raise ArgumentTypeError(f"{text!r} is not one character, or tab or space")
+    return delimiter
+
+
+_NAMES: dict[str, Any] = {"action": "extend", "type": names}

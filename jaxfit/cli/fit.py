@@ -1,0 +1,126 @@
+"""`jaxfit fit`."""
+
+import runpy
+import sys
+import time
+from argparse import Namespace
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+import jaxfit
+from jaxfit.catalog import fit_to_file
+from jaxfit.catalog.files import find_files
+from jaxfit.catalog.table import join_results
+from jaxfit.catalog.to_file import check_outputs
+from jaxfit.catalog.writers import whole_file
+from jaxfit.cli.arguments import names, number_or_column
+from jaxfit.cli.startup import prepare_process
+from jaxfit.messages import require, unknown
+
+_NEEDS = {
+    "clip_scale": "clip",
+    "clip_readmit": "clip",
+    "level": "interval",
+    "priors": "mixture",
+    "resume": "output",
+}
+
+
+def run(arguments: Namespace) -> None:
+    started = time.perf_counter()
+    prepare_process()
+    options = _options(arguments)
+    model, table = options.pop("model"), options.pop("table")
+    output, page = options.pop("output", None), options.pop("report", None)
+    written = [Path(path) for path in (output, page, options.get("residuals")) if path]
+    check_outputs(written, find_files(table))
+
+    report = _report(page, f"{model} on {Path(table[0]).name}") if page else None
+    results: list[Any] | None = [] if options.pop("summary", False) else None
+
+    def on_result(result: Any) -> None:
+        if report is not None:
+            report.add(result)
+        if results is not None:
+            results.append(result if len(result.ok) == 1 else result.without_data())
+
+    with ExitStack() as stack:
+        if address := options.pop("scheduler", None):
+            options["client"] = stack.enter_context(require("distributed", "dask").Client(address))
+        target = output or Path(stack.enter_context(TemporaryDirectory()), "fits.csv")
+        watch = on_result if report is not None or results is not None else None
+        counts = fit_to_file(_load_model(model), table, target, on_result=watch, **options)
+        if not output:
+            with open(target, "rb") as printed:
+                sys.stdout.buffer.writelines(printed)
+            sys.stdout.flush()
+
+    if report is not None:
+        with whole_file(Path(page)) as file:
+            file.write(report.html().encode())
+    if results:
+        whole = join_results(results)
+        print((whole[0] if len(whole.ok) == 1 else whole).summary(), file=sys.stderr)
+    print(describe_counts(counts, time.perf_counter() - started), file=sys.stderr)
+    if written:
+        print(f"Wrote {', '.join(map(str, written))}.", file=sys.stderr)
+
+
+def describe_counts(counts: Counter[str], seconds: float) -> str:
+    statuses = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    return f"{counts.total():,} curve{'s' * (counts.total() != 1)} in {seconds:.1f} s: {statuses}."
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    """The flags that were given, in the form that the library takes."""
+    options = {k: v for k, v in vars(arguments).items() if k not in ("command", "traceback")}
+    for option, needed in _NEEDS.items():
+        if option in options and needed not in options:
+            raise ValueError(f"--{option.replace('_', '-').removesuffix('s')} needs --{needed}.")
+    for option in {"p0", "fixed", "bounds", "priors"} & options.keys():
+        options[option] = dict(options[option])
+    if clip := {k.removeprefix("clip_"): options.pop(k) for k in [*options] if "clip_" in k}:
+        options["clip"] = jaxfit.Clip(options["clip"], **clip)
+    if path := options.get("y_cov"):
+        options["y_cov"] = np.load(path) if path.endswith(".npy") else np.loadtxt(path)
+
+    x = [number_or_column(name) for name in options.get("x", [])]
+    listed = len(x) > 1 and all(isinstance(value, float) for value in x)
+    if listed:  # a wide table, with a column of y, and perhaps of sigma, for each x
+        options["x"] = x
+    for option in {"y", "sigma"} & options.keys():
+        if listed and len(names(options[option])) > 1:
+            options[option] = names(options[option])
+        elif option == "sigma":
+            options[option] = number_or_column(options[option])
+    return options
+
+
+def _load_model(name: str) -> Any:
+    """A function from the user's file. The library looks up any other name."""
+    file, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"Name the function in the file too, as in {name}:my_model.")
+    if not file.endswith(".py"):
+        return name
+    if not Path(file).is_file():
+        raise FileNotFoundError(f"There is no model file {file!r}.")
+    sys.path.append(str(Path(file).resolve().parent))  # it may import its neighbours
+    defined = {key: value for key, value in runpy.run_path(file).items() if callable(value)}
+    if function not in defined:
+        raise unknown(f"function in {file}:", function, defined)
+    return defined[function]
+
+
+def _report(page: str, title: str) -> Any:
+    if not page.lower().endswith((".html", ".htm")):
+        raise ValueError(f"The name of the report, {page!r}, must end in .html.")
+    require("matplotlib", "plot")
+    from jaxfit.plot.report import Report
+
+    return Report(title)
