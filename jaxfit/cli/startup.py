@@ -28,9 +28,14 @@ def _keep_pandas_out_of_arrow() -> None:
 
     It remembers a failure, and tries again if it is ever asked for a DataFrame.
     """
-    if "pandas" not in sys.modules:
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        try:
-            pa.array([0])
-        finally:
-            del sys.modules["pandas"]
+    sys.meta_path.insert(0, refusal := _RefusePandas())
+    try:
+        pa.array([0])
+    finally:
+        sys.meta_path.remove(refusal)
+
+
+class _RefusePandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
