@@ -34,6 +34,7 @@ class Demands(NamedTuple):
     heavy: bool = False  # it works on matrices of rows, and few curves reach it
     depth: int = 1  # numbers held per point, if that is many
     points_squared: bool = False  # it holds a matrix of points by points
+    chained: bool = False  # it runs several chains on each curve, and they fill the vectors
 
 
 class Machine(NamedTuple):
@@ -116,7 +117,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         lanes = min(_ceiling(max(count * group, 4096), 16), max(2**23 // (width * depth), 1))
         return Layout(width, max(lanes, group), 1, Tiling(width, "joint"))
 
-    lanes = 24 if demands.heavy or demands.whole else _LANES
+    lanes = 24 if demands.heavy or demands.whole or demands.chained else _LANES
     if width > _LONG or (width > 384 and count < 8) or width * depth * lanes > 2**22:
         lanes = 1
     if group > 1:
