@@ -1,0 +1,104 @@
+"""``fit_mixture``: a model function and one curve or a batch, with a posterior for each."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxfit.batch.strategy import solve
+from jaxfit.bayes.posterior import Posterior
+from jaxfit.bayes.request import Sampling, make_request
+from jaxfit.bayes.sampling import sample
+from jaxfit.fits import Fits
+from jaxfit.status import warn_of_failures
+from jaxfit.verbs.labelled import unlabel
+
+
+def fit_mixture(
+    model: Callable,
+    x: Any,
+    y: Any,
+    sigma: Any = None,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Posterior:
+    """Sample the posterior of a model whose points may be outliers, for one curve or a batch.
+
+    A point comes from the model, or with probability ``outlier_fraction`` from a Gaussian with mean
+    ``outlier_mean`` and the variance ``exp(outlier_log_variance)`` added to its own.
+
+    Parameters
+    ----------
+    model, x, y, sigma
+        As for ``fit``. Without ``sigma`` the standard deviation is a parameter, ``noise``. With
+        ``absolute_sigma=False``, ``noise`` is a factor on ``sigma``.
+    priors
+        ``{name: numpyro distribution}``, or ``(low, high)`` for a flat one. The others are weak,
+        and scaled to each curve's data.
+    seed
+        The same call with the same seed gives the same draws.
+    outliers : bool
+        False samples the plain Gaussian likelihood.
+    method : {"auto", "hmc", "nuts", "svi"}
+        By default HMC, then NUTS for the curves that fail its diagnostics. ``"svi"`` is a fast
+        Gaussian approximation.
+    chains, draws : int
+        The chains for each curve (4), and the draws from each chain (500).
+    keep_samples : bool
+        Whether the result holds the draws. By default it does up to a gibibyte of them.
+    **options
+        Of those of ``fit``: ``p0``, ``bounds``, ``fixed``, ``where``, ``absolute_sigma``,
+        ``starts``, ``tol``, ``max_iter``, ``progress`` and ``dim``. See docs/mixture.md.
+
+    Returns
+    -------
+    Posterior
+        Arrays in the shape of the batch. ``ok`` is false for a curve that could not be sampled or
+        whose chains did not mix, and the call gives one ``FitWarning``.
+
+    Examples
+    --------
+    >>> def line(x, intercept, slope):
+    ...     return intercept + slope * x
+    >>> y = [1.1, 2.9, 5.0, 40.0, 9.1, 10.9, 13.0, 15.1]
+    >>> posterior = fit_mixture(line, range(8), y, 0.1)
+    >>> print(posterior.params["slope"].round(1), posterior.outlier_probability.round())
+    2.0 [0. 0. 0. 1. 0. 0. 0. 0.]
+    """
+    posterior = fit_mixture_quietly(model, x, y, sigma, priors=priors, seed=seed, **options)
+    status = posterior.record.status
+    if status.any():
+        index = np.unravel_index(status.argmax(), posterior.shape)
+        subject = f"Curve {', '.join(map(str, index))}" if posterior.shape else "It"
+        warn_of_failures(status, f"{subject} {posterior[index].explain()}.")
+    return posterior
+
+
+def fit_mixture_quietly(
+    model: Callable,
+    x: Any,
+    y: Any,
+    sigma: Any = None,
+    *,
+    priors: Mapping[str, Any] | None = None,
+    outliers: bool = True,
+    method: str | None = None,
+    chains: int = 4,
+    draws: int = 500,
+    keep_samples: bool | None = None,
+    first: int = 0,
+    **options: Any,
+) -> Posterior:
+    """``fit_mixture`` without its warning, for callers that sample a catalog in parts.
+
+    ``first`` is the number of curves in earlier parts, so that each has its own random numbers.
+    """
+    sampling = Sampling(method or "auto", chains, draws, keep_samples)
+    sampling.check()
+    x, y, sigma, options, coords = unlabel(x, y, sigma, options)
+    request = make_request(model, x, y, sigma, priors, outliers, options)
+    plain = replace(Fits.of(request.job, *solve(request.job)), coords=coords)
+    return Posterior(request.structure, plain, *sample(request, plain, sampling, first))

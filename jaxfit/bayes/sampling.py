@@ -1,0 +1,157 @@
+"""Samples a batch in blocks: cheaply at first, and with more care where the diagnostics fail."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxfit.batch import layout, schedule
+from jaxfit.batch.arrays import offsets_of
+from jaxfit.batch.curves import Curves
+from jaxfit.batch.job import Job
+from jaxfit.batch.progress import progress_bar
+from jaxfit.bayes.chains import Chains, Draws, Effort
+from jaxfit.bayes.diagnostics import QUANTILES, Summary, summarize
+from jaxfit.bayes.priors import make_brief
+from jaxfit.bayes.request import Request, Sampling
+from jaxfit.bayes.target import Brief
+from jaxfit.bayes.variational import Variational
+from jaxfit.fits import Fits
+from jaxfit.status import Status
+
+MOST_R_HAT = 1.05
+LEAST_ESS = 50  # for each chain
+MOST_DIVERGENCES = 0.01  # as a share of the transitions
+KEPT_BYTES = 2**30
+_BLOCK_DRAWS = 2**21
+_BLOCK_POINTS = 2**16
+
+_QUICK, _CAREFUL = ("HMC", Effort(5, 1, 0.8)), ("HMC", Effort(12, 3, 0.93))
+_NUTS = "NUTS", Effort(0, 1, 0.95)
+_LADDERS = {
+    "auto": (_QUICK, _CAREFUL, _NUTS),
+    "hmc": (_QUICK, _CAREFUL),
+    "nuts": (("NUTS", Effort(0, 1, 0.85)), ("NUTS", Effort(0, 3, 0.95))),
+    "svi": (("SVI", Effort(0, 1, 0.0)),),
+}
+SAMPLERS = "", "HMC", "NUTS", "SVI"
+
+
+class Record(NamedTuple):
+    """What sampling leaves. The arrays end in ``(curves,)``."""
+
+    summary: Summary  # with an axis of all parameters first
+    status: np.ndarray
+    divergences: np.ndarray
+    sampler: np.ndarray  # an index into SAMPLERS
+    n_outliers: np.ndarray
+
+
+class Sampled(NamedTuple):
+    record: Record
+    draws: np.ndarray | None  # (free parameters, curves, chains, draws)
+    outlier_probability: np.ndarray  # flat, and NaN where a point was left out
+
+
+def sample(request: Request, plain: Fits, sampling: Sampling, first: int) -> Sampled:
+    """``plain`` is the least-squares fit, and ``first`` numbers the first curve's random stream."""
+    present, free = request.job.curves.present(), request.structure.free
+    job = _bare(request.job, present)
+    found = _blank(request, plain, sampling, job.curves.offsets[-1])
+    # Longest first, so that a chunk's curves are alike.
+    pending = np.flatnonzero(found.record.status == Status.MAX_ITERATIONS)
+    pending = pending[np.argsort(-job.curves.lengths[pending], kind="stable")]
+    for rung, (algorithm, effort) in enumerate(_LADDERS[sampling.method]):
+        kernel: Any = Chains(request.structure, algorithm, sampling.chains, sampling.draws)
+        if algorithm == "SVI":
+            kernel = Variational(request.structure, sampling.chains, sampling.draws)
+        seed = np.random.SeedSequence([job.options.seed, rung]).generate_state(2)
+        common = request.priors, seed, Effort(*map(np.asarray, effort))
+        with progress_bar(job.options.progress and len(pending) > 0, len(pending)) as advance:
+            for rows in _blocks(pending, job.curves.lengths, sampling):
+                part = job.take(rows)
+                brief = make_brief(request, part, _flat(plain, rows), rows)
+                chunk = brief.chunk(part.curves.lengths, first + rows)
+                draws, probability = schedule.run(
+                    kernel, job.source, part.curves, chunk, common, progress=advance
+                )
+                assert probability is not None
+                values = np.ascontiguousarray(np.moveaxis(draws.values, -1, 1))
+                record = _record(values, draws, brief, free, effort.thinning)._replace(
+                    sampler=np.full(len(rows), SAMPLERS.index(algorithm)),
+                    n_outliers=part.curves.total(probability),
+                )
+                for old, new in zip(*map(jax.tree.leaves, (found.record, record)), strict=True):
+                    old[..., rows] = new
+                found.outlier_probability[job.curves.points_of(rows)] = probability
+                if found.draws is not None:
+                    found.draws[:, rows] = values
+        pending = pending[found.record.status[pending] != Status.CONVERGED]
+    everywhere = np.full(len(present), np.nan)
+    everywhere[present] = found.outlier_probability
+    return found._replace(outlier_probability=everywhere)
+
+
+def _bare(job: Job, present: np.ndarray) -> Job:
+    """The job as a ragged one with a sigma, and without the points that are left out."""
+    flat = job.curves.flat()
+    columns = {"x": flat["x"], "y": flat["y"], "sigma": flat.get("sigma", np.ones(len(present)))}
+    columns = jax.tree.map(lambda column: column[present].astype(float, copy=False), columns)
+    lengths = job.curves.total(present).astype(int)
+    return replace(job, curves=Curves(columns, lengths.shape, offsets_of(lengths)))
+
+
+def _flat(plain: Fits, rows: np.ndarray) -> Fits:
+    return replace(plain, shape=plain.solution.status.shape, snapshot=None, coords=None)[rows]
+
+
+def _blank(request: Request, plain: Fits, sampling: Sampling, points: int) -> Sampled:
+    """Room for the results. Curves that least squares could not begin on keep its status."""
+    structure, status = request.structure, plain.solution.status.astype(np.int8)
+    status[(request.low > request.high)[list(structure.free)].any(0)] = Status.BAD_DATA
+    status[status < Status.NONFINITE] = Status.MAX_ITERATIONS
+    size, count = len(structure.names), len(status)
+    summary = Summary(
+        np.full((size, len(QUANTILES), count), np.nan), *np.full((3, size, count), np.nan)
+    )
+    record = Record(summary, status, *np.zeros((2, count), int), np.full(count, np.nan))
+    shape = len(structure.free), count, sampling.chains, sampling.draws
+    keep = (
+        8 * np.prod(shape) <= KEPT_BYTES if sampling.keep_samples is None else sampling.keep_samples
+    )
+    return Sampled(record, np.full(shape, np.nan) if keep else None, np.full(points, np.nan))
+
+
+def _blocks(rows: np.ndarray, lengths: np.ndarray, sampling: Sampling) -> Iterator[np.ndarray]:
+    """As many curves at a time as keep their draws, and their search, in bounded memory."""
+    room = 8 if layout.machine().accelerated else 1
+    cost = np.maximum(
+        sampling.chains * sampling.draws / _BLOCK_DRAWS, lengths[rows] / _BLOCK_POINTS
+    )
+    block = (np.cumsum(cost) - cost) // room
+    yield from np.split(rows, np.flatnonzero(np.diff(block)) + 1) if len(rows) else ()
+
+
+def _record(
+    values: np.ndarray, draws: Draws, brief: Brief, free: tuple[int, ...], thinning: int
+) -> Record:
+    with ThreadPoolExecutor(4) as pool:
+        summaries = dict(zip(free, pool.map(summarize, values), strict=True))
+    _, count, chains, length = values.shape
+    nothing = np.full(count, np.nan)
+    rows = [
+        summaries.get(index)
+        or Summary(np.tile(value, (len(QUANTILES), 1)), 0 * value, nothing, nothing)
+        for index, value in enumerate(brief.modes[0])
+    ]
+    summary = Summary(*map(np.array, zip(*rows, strict=True)))
+    least_ess = min(LEAST_ESS, length / 5) * chains
+    if draws.efficiency is not None:
+        summary.ess[list(free)] = draws.efficiency * chains * length
+    mixed = (summary.r_hat < MOST_R_HAT) & (summary.ess >= least_ess) | (brief.low == brief.high)
+    status = np.where(mixed[list(free)].all(0), Status.CONVERGED, Status.MAX_ITERATIONS)
+    status[draws.divergences > MOST_DIVERGENCES * chains * length * thinning] = Status.STALLED
+    return Record(summary, status, draws.divergences, nothing, nothing)

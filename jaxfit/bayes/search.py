@@ -1,0 +1,161 @@
+"""Robust fits to start the chains from, one for each account of which points are the outliers.
+
+Least squares on random subsets of a curve's points gives candidates, of which some hold no outlier.
+Rounds of expectation-maximisation then refine each, and rank them.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.batch.curves import Curves
+from jaxfit.batch.evaluate import per_point
+from jaxfit.batch.job import Job
+from jaxfit.batch.starting import first_starts, with_solution
+from jaxfit.batch.strategy import solve
+
+CANDIDATES = 24
+MODES = 4
+_ROUNDS = 3
+_ITERATIONS = 15
+_FRACTION = 0.15  # of outliers, as far as the search is concerned
+_IGNORED = 1e12  # times sigma. A model that is not pointwise must still see the point.
+_HOPELESS = 15  # how far below the best log density a mode cannot matter
+_DISTINCT = 9  # the chi-squared between the curves of two different modes
+
+
+class Found(NamedTuple):
+    """A block of curves' modes, best first. A curve that has fewer repeats its best."""
+
+    values: np.ndarray  # (modes, the model's parameters, curves)
+    noise: np.ndarray  # (modes, curves): the factor on sigma
+    outliers: np.ndarray  # (modes, points): the probability that each is one
+    errors: np.ndarray  # (the model's free parameters, curves), at the best
+
+
+class _Verdict(NamedTuple):
+    """On ``(candidates, curves)``, or ``(candidates, points)`` where it says so."""
+
+    score: np.ndarray
+    noise: np.ndarray
+    inlier: np.ndarray  # per point
+    misfit: np.ndarray  # per point, in units of sigma
+
+
+def search(job: Job, fitted: np.ndarray, outliers: bool, log_prior: Callable) -> Found:
+    """``job`` is ragged, with a sigma and no absent point. ``fitted`` is its least-squares fit."""
+    count = len(job.curves)
+    many = job.take(np.tile(np.arange(count), CANDIDATES))
+    subsets = _weighted(many, _subsets(job))
+    # The model's guess sees the subset alone. Half of the candidates begin at the full fit instead.
+    guesses = first_starts(subsets)
+    turn = np.repeat(np.arange(CANDIDATES), count)
+    values = guesses[turn // 2 % len(guesses), :, np.arange(len(turn))].T
+    values = np.where(turn % 2 == 0, np.tile(fitted, CANDIDATES), values)
+
+    verdict, weighted = None, subsets
+    for _ in range(_ROUNDS + 1):
+        values = with_solution(many, values, weighted.attempt(values, _ITERATIONS).solution)
+        verdict = _judge(many, values, verdict, outliers)
+        weighted = _reweighted(many, verdict.inlier, verdict.noise)
+    assert verdict is not None
+    verdict = _Verdict(*(part.reshape(CANDIDATES, -1) for part in verdict))
+    values = values.reshape(len(values), CANDIDATES, count)
+    chosen = _distinct(job.curves, verdict._replace(score=verdict.score + log_prior(values)))
+
+    curve, point = np.arange(count), np.arange(verdict.inlier.shape[1])
+    inlier = verdict.inlier[np.repeat(chosen, job.curves.lengths, axis=1), point]
+    values, noise = values[:, chosen, curve].swapaxes(0, 1), verdict.noise[chosen, curve]
+    best = replace(_reweighted(job, inlier[0], noise[0]), start=values[0])
+    solution = solve(replace(best, options=replace(job.options, starts=None)))[0].solution
+    return Found(values, noise, 1 - inlier, np.sqrt(np.diagonal(solution.cov).T))
+
+
+def moments(curves: Curves, weight: np.ndarray | float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted mean and variance of each curve's y."""
+    y = curves.columns["y"]
+    total = curves.total(weight + 0 * y)
+    mean = curves.total(weight * y) / total
+    return mean, curves.total(weight * (y - np.repeat(mean, curves.lengths)) ** 2) / total
+
+
+def _subsets(job: Job) -> np.ndarray:
+    """Flat weights. The first subset is whole, and the others hold from P + 1 points up to half."""
+    curves, smallest = job.curves, len(job.setup.free) + 1
+    kept = np.ones((CANDIDATES, curves.offsets[-1]), bool)
+    for length in np.unique(curves.lengths):
+        # Curves of one length get the same subsets, so that none depends on its neighbours.
+        random = np.random.default_rng([job.options.seed, length])
+        ranks = random.permuted(np.tile(np.arange(length), (CANDIDATES - 1, 1)), axis=1)
+        sizes = np.geomspace(smallest, max(length / 2, smallest), CANDIDATES - 1).round()
+        alike = np.flatnonzero(curves.lengths == length)
+        kept[1:, curves.points_of(alike)] = np.tile(ranks < sizes[:, None], len(alike))
+    return np.where(kept.ravel(), 1, 1 / _IGNORED)
+
+
+def _weighted(job: Job, weight: np.ndarray) -> Job:
+    columns = job.curves.columns | {"sigma": job.curves.columns["sigma"] / weight}
+    return replace(job, curves=replace(job.curves, columns=columns))
+
+
+def _reweighted(job: Job, inlier: np.ndarray, noise: np.ndarray) -> Job:
+    weight = np.fmax(np.sqrt(inlier), 1 / _IGNORED) / np.repeat(noise, job.curves.lengths)
+    return replace(_weighted(job, weight), absolute=True)
+
+
+def _judge(job: Job, values: np.ndarray, last: _Verdict | None, outliers: bool) -> _Verdict:
+    """The mixture's log likelihood, with the outliers spread as all of the curve's y are."""
+    curves, size = job.curves, len(job.setup.free)
+    y, sigma, lengths = curves.columns["y"], curves.columns["sigma"], curves.lengths
+    misfit = (y - per_point(job.source, curves, values)) / sigma
+
+    if job.absolute and last is not None:
+        noise = np.ones(len(curves))
+    elif last is None:
+        noise = np.fmax(_trimmed_scale(curves, misfit, size), 1 if job.absolute else 0)
+    else:
+        squares = curves.total(np.where(last.inlier > 0, last.inlier * misfit**2, 0))
+        # The last estimate counts as two points, or a few points fitted exactly would take over.
+        spare = np.maximum(curves.total(last.inlier) - size, 0)
+        noise = np.sqrt((squares + 2 * last.noise**2) / (spare + 2))
+    rounding = 1e-12 * np.sqrt(curves.total((y / sigma) ** 2) / lengths)
+    noise = np.fmax(np.where(np.isfinite(noise), noise, 1), np.where(rounding > 0, rounding, 1e-12))
+
+    factor = np.repeat(noise, lengths)
+    near = -0.5 * (misfit / factor) ** 2 - np.log(factor * sigma)
+    density = near
+    if outliers:
+        mean, variance = (np.repeat(part, lengths) for part in moments(curves))
+        variance += (factor * sigma) ** 2
+        far = -0.5 * ((y - mean) ** 2 / variance + np.log(variance))
+        density = np.logaddexp(near, far + np.log(_FRACTION / (1 - _FRACTION)))
+    return _Verdict(curves.total(density), noise, np.nan_to_num(np.exp(near - density)), misfit)
+
+
+def _trimmed_scale(curves: Curves, misfit: np.ndarray, parameters: int) -> np.ndarray:
+    """The median misfit as a standard deviation, less the points that a fit can pass through."""
+    scale = np.empty(len(curves))
+    for length in np.unique(curves.lengths):
+        alike = np.flatnonzero(curves.lengths == length)
+        rank = min((length + parameters) // 2, length - 1)
+        sizes = abs(misfit[curves.points_of(alike)]).reshape(-1, length)
+        scale[alike] = np.partition(sizes, rank, axis=1)[:, rank] / 0.6745
+    return scale
+
+
+def _distinct(curves: Curves, verdict: _Verdict) -> np.ndarray:
+    """``(modes, curves)``: the numbers of the best candidates whose curves differ."""
+    curve, point = np.arange(len(curves)), np.arange(verdict.misfit.shape[1])
+    score = np.where(np.isnan(verdict.score), -np.inf, verdict.score)
+    score = np.where(score >= score.max(0) - _HOPELESS, score, -np.inf)
+    chosen = [score.argmax(0)]
+    while len(chosen) < MODES:
+        last = verdict.misfit[np.repeat(chosen[-1], curves.lengths), point]
+        distance = np.add.reduceat((verdict.misfit - last) ** 2, curves.offsets[:-1], axis=1)
+        score = np.where(
+            distance > _DISTINCT * verdict.noise[chosen[-1], curve] ** 2, score, -np.inf
+        )
+        chosen.append(np.where(score.max(0) > -np.inf, score.argmax(0), chosen[0]))
+    return np.array(chosen)
