@@ -1,0 +1,137 @@
+"""The parametric, studentised bootstrap: every curve's simulated data sets as one batch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from jaxfit.batch.job import Job
+from jaxfit.batch.strategy import solve
+from jaxfit.core.families import Binomial, Gamma, Poisson
+from jaxfit.core.losses import Robust
+from jaxfit.fits import Fits
+from jaxfit.inference.derive import Quantity, evaluate
+from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
+from jaxfit.inference.wald import Limits, log_scaled, shifted
+
+_BLOCK = 2**21  # simulated points at a time
+_TOL = 1e-3  # standard errors, far below the noise of a quantile
+
+
+def bootstrap_limits(
+    fits: Fits, tail: float, quantities: Mapping[str, Quantity], samples: int, seed: int
+) -> Limits:
+    random, logs = np.random.default_rng(seed), log_scaled(fits, quantities)
+    limits = {name: np.full((2, len(fits.solution.cost)), np.nan) for name in fits.params}
+    for rows, part in blocks(fits, _BLOCK / samples):
+        job = settled(part)
+        # Each data set takes its own scale for a loss, as the real one did.
+        setup = job.setup._replace(objective=fits.setup.objective)
+        job = replace(
+            job, setup=setup, options=replace(job.options, tol=max(job.options.tol, _TOL))
+        )
+        held = job.curves.columns.get("y_cov", job.curves.columns["y"]).size
+        rounds = np.array_split(
+            np.arange(samples), min(-(-samples * held // (2 * _BLOCK)), samples)
+        )
+        replicas = [_replicas(part, job, len(each), quantities, random) for each in rounds]
+        for name, (value, error) in estimates(part).items():
+            again = np.hstack([each[name] for each in replicas]).reshape(2, samples, len(rows))
+            steps = -_quantiles(_studentised(*again, value, name in logs), (1 - tail, tail))
+            steps = np.where(np.isinf(error), [[-1], [1]], steps)
+            limits[name][:, rows] = shifted(value, error, steps, name in logs)
+
+    job = fits.job
+    for index in job.setup.free:
+        name, low = fits.names[index], job.low[index]
+        low = np.fmax(low, 0) if index in job.setup.logarithmic and np.isnan(low).all() else low
+        limits[name] = np.clip(
+            limits[name], np.fmax(low, -np.inf), np.fmin(job.high[index], np.inf)
+        )
+    return reported(fits, limits)
+
+
+def _replicas(
+    fits: Fits,
+    job: Job,
+    count: int,
+    quantities: Mapping[str, Quantity],
+    random: np.random.Generator,
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """The estimates from ``count`` simulated copies of the batch, one whole copy after another."""
+    copy, rows = np.divmod(np.arange(count * len(job.curves)), len(job.curves))
+    again = copies(job, rows, copy)
+    shape = again.curves.columns["y"].shape
+    with np.errstate(all="ignore"):
+        drawn = {k: v.reshape(shape) for k, v in _simulate(fits, job, count, random).items()}
+    again = replace(again, curves=replace(again.curves, columns={**again.curves.columns, **drawn}))
+    outcome, start = solve(again)
+    refits = Fits(
+        job.source, job.setup, job.absolute, rows.shape, outcome.solution, start, None, None, None
+    )
+    return estimates(replace(refits, derived=evaluate(refits, quantities)))
+
+
+def _simulate(
+    fits: Fits, job: Job, count: int, random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """New columns, shaped ``(count, all points)``, drawn from the fit and its noise model."""
+    curves, objective = job.curves, job.setup.objective
+    columns, present = curves.flat(), curves.present()
+    bare = {name: curves.columns[name] for name in curves.columns.keys() & {"x", "y", "offset"}}
+    mean = np.where(present, fits.mean_at(replace(curves, columns=bare)), np.nan)
+    dispersion = np.repeat(fits.solution.dispersion, curves.lengths)
+    size = count, len(mean)
+
+    if isinstance(objective, Robust):
+        # A loss describes no distribution, so each residual keeps its size and takes a random sign.
+        return {"y": mean + (columns["y"] - mean) * random.choice([-1.0, 1.0], size)}
+    if isinstance(objective, Poisson | Binomial | Gamma):
+        valid = (mean < 1e18) & (dispersion < np.inf)
+        mean = np.where(valid, np.clip(mean, *objective.domain), 0)
+        y: np.ndarray
+        if isinstance(objective, Poisson):
+            y = random.poisson(mean, size)
+        elif isinstance(objective, Binomial):
+            trials = np.where(valid, columns.get("trials", 1), 0)
+            y = random.binomial(np.floor(trials).astype(np.int64), mean, size)
+        else:
+            shape = 1 / np.where(valid, np.maximum(dispersion, 1e-30), 1)
+            y = random.gamma(shape, mean / shape, size)
+        return {"y": np.where(valid, y, np.nan)}
+
+    noise, drawn, unit = random.standard_normal(size), {}, np.sqrt(dispersion)
+    if "y_cov" in columns:
+        keep = present.reshape(len(curves), -1)
+        both = keep[:, :, None] & keep[:, None, :]
+        factor = np.linalg.cholesky(np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1])))
+        noise = (factor @ noise.T.reshape(*keep.shape, count)).reshape(-1, count).T
+    if "x_sigma" in columns:
+        across, correlation = random.standard_normal(size), columns.get("xy_corr", 0)
+        drawn["x"] = columns["x"] + unit * columns["x_sigma"] * across
+        noise = correlation * across + np.sqrt(1 - correlation**2) * noise
+    has_scatter = "scatter" in objective.nuisance
+    noise *= unit * columns.get("sigma", 0 if has_scatter else 1)
+    if has_scatter:
+        noise += np.repeat(np.sqrt(fits.values[-1]), curves.lengths) * random.standard_normal(size)
+    return drawn | {"y": mean + noise}
+
+
+def _studentised(value: np.ndarray, error: np.ndarray, truth: np.ndarray, log: bool) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        miss = value - truth
+        if log:
+            miss = np.where((value > 0) & (truth > 0), value * np.log(value / truth), miss)
+        return np.where(miss == 0, 0, miss / error)
+
+
+def _quantiles(values: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
+    """Down each column, at rank share·(count + 1). NaN if half of the data sets gave no fit."""
+    ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(0)
+    rank = np.clip(np.multiply.outer(shares, count + 1).round(9) - 1, 0, np.maximum(count - 1, 0))
+    below, above = (
+        np.take_along_axis(ordered, f(rank).astype(int), 0) for f in (np.floor, np.ceil)
+    )
+    with np.errstate(invalid="ignore"):
+        between = np.where(below == above, below, below + rank % 1 * (above - below))
+    return np.where(2 * count > len(values), between, np.nan)

@@ -1,0 +1,194 @@
+"""``compare``: which of two models the same data prefer."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxfit.batch.strategy import solve
+from jaxfit.core.families import Family
+from jaxfit.core.losses import Robust
+from jaxfit.core.objectives import Squares
+from jaxfit.core.orthogonal import Scatter
+from jaxfit.fits import Fits
+from jaxfit.inference.likelihood import group_total, information_criterion, nested_p_value
+from jaxfit.inference.record import Record
+from jaxfit.inference.refits import has_solution, in_split_group, obstacle, settled
+from jaxfit.inference.summary import describe_method
+
+_DATA = "y", "sigma", "trials", "x_sigma", "xy_corr"
+
+
+class Comparison(Record):
+    """Arrays in the batch's shape. A negative ``delta_aic`` or ``delta_bic`` favours ``b``.
+
+    ``p_value`` is the chance that the ``extra`` parameters of the larger model would gain this
+    much if the smaller one were true. ``test`` names the ``statistic``.
+    """
+
+    per_curve = (
+        *("aic_a", "aic_b", "delta_aic", "bic_a", "bic_b", "delta_bic"),
+        *("statistic", "extra", "dof", "p_value"),
+    )
+    others = ("test",)
+
+    def __init__(self, fits: Fits, test: str, numbers: dict[str, np.ndarray]) -> None:
+        self._fits, self.test = fits, test
+        vars(self).update({name: fits.shaped(values) for name, values in numbers.items()})
+
+
+def compare(a: Fits, b: Fits) -> Comparison:
+    """Compare two fits of the same data, curve by curve.
+
+    Parameters
+    ----------
+    a, b
+        Results with the same points and noise model, in either order. The test takes the one with
+        fewer parameters to be a special case of the other; AIC and BIC do not need that.
+
+    Returns
+    -------
+    Comparison
+        AIC and BIC, and an F test where the noise was estimated or else a likelihood-ratio test.
+        If either is a global fit, each curve has its group's numbers. A curve that either fit
+        failed on, or of which they kept different points, has NaN.
+
+    Examples
+    --------
+    >>> import jaxfit
+    >>> x, y = [0, 1, 2, 3, 4, 5], [0.1, 0.9, 4.2, 8.8, 16.1, 25.0]
+    >>> line, bent = (jaxfit.fit(jaxfit.models.polynomial(n), x, y) for n in (1, 2))
+    >>> comparison = compare(line, bent)
+    >>> print(comparison.test, comparison.p_value < 0.001, comparison.delta_aic < 0)
+    F True True
+    """
+    _check_alike(a, b)
+    comparable = has_solution(a) & has_solution(b) & _same_points(a, b)
+    if isinstance(a.setup.objective, Robust):
+        a, b = _at_one_scale(a, b)
+    if a.groups is not None or b.groups is not None:
+        labels = _common_groups(a, b)
+        lopsided = ~comparable & (has_solution(a) | has_solution(b))
+        comparable &= np.bincount(labels, lopsided)[labels] == 0
+        a, b = _pooled(a, labels), _pooled(b, labels)
+
+    numbers = {}
+    for name in "aic", "bic":
+        first, second = information_criterion(a, name), information_criterion(b, name)
+        with np.errstate(invalid="ignore"):
+            numbers |= {f"{name}_a": first, f"{name}_b": second, f"delta_{name}": second - first}
+    estimated = not a.absolute or isinstance(a.setup.objective, Robust)
+    numbers |= _test(a, b, numbers["delta_aic"], estimated)
+    numbers = {name: np.where(comparable, values, np.nan) for name, values in numbers.items()}
+    return Comparison(a, "F" if estimated else "likelihood ratio", numbers)
+
+
+def _test(a: Fits, b: Fits, delta_aic: np.ndarray, estimated: bool) -> dict[str, np.ndarray]:
+    added = (a.solution.dof - b.solution.dof).astype(float)
+    extra, dof = abs(added), np.minimum(a.solution.dof, b.solution.dof)
+    dispersion = np.where(added > 0, b.solution.dispersion, a.solution.dispersion)
+    # Only the full likelihood puts a cost with a scatter on the footing of one without.
+    scatters = [len(fits.model.names) in fits.setup.free for fits in (a, b)]
+    if type(a.setup.objective) is not type(b.setup.objective) and not estimated:
+        fall = 2 * added - delta_aic
+    else:
+        fall = group_total(a, a.solution.cost) - group_total(b, b.solution.cost)
+    gain = np.where(
+        (extra > 0) & (dispersion < np.inf), np.maximum(np.sign(added) * fall, 0), np.nan
+    )
+    p_value = nested_p_value(gain, extra, dispersion, dof, estimated)
+    with np.errstate(all="ignore"):
+        if scatters[0] != scatters[1]:
+            # No scatter is the edge of its range: half of the fits that lack one end there.
+            fewer = np.where(extra > 1, nested_p_value(gain, extra - 1, dispersion, dof, False), 0)
+            p_value = np.where(gain <= 0, 1, (p_value + fewer) / 2)
+        statistic = np.where(gain == 0, 0, gain / dispersion / (extra if estimated else 1))
+    return {"statistic": statistic, "extra": extra, "dof": dof, "p_value": p_value}
+
+
+def _check_alike(a: Any, b: Any) -> None:
+    for fits in a, b:
+        if not isinstance(fits, Fits):
+            raise TypeError(f"compare takes two results of a fit, not a {type(fits).__name__}.")
+        if in_split_group(fits).any():
+            raise ValueError("compare needs every curve of a global fit: index its answer instead.")
+    if a.shape != b.shape:
+        raise ValueError(
+            f"compare needs the same curves, but the shapes are {a.shape} and {b.shape}."
+        )
+    if a.keys is not None and b.keys is not None and not _same_keys(a.keys, b.keys):
+        raise ValueError("compare needs the same curves in the same order, but the keys differ.")
+    if a.absolute != b.absolute or _noise_model(a) != _noise_model(b):
+        raise ValueError(
+            f"compare needs one noise model, but the fits use {describe_method(a)} and "
+            f"{describe_method(b)}."
+        )
+
+
+def _same_keys(a: Any, b: Any) -> bool:
+    return a.equals(b) or repr(a.to_pydict()) == repr(b.to_pydict())  # NaN is a key too
+
+
+def _noise_model(fits: Fits) -> Any:
+    objective = fits.setup.objective
+    if isinstance(objective, Robust):
+        return objective.loss, type(objective.inner)
+    return Squares if type(objective) in (Family, Scatter) else type(objective)
+
+
+def _same_points(a: Fits, b: Fits) -> np.ndarray:
+    """Which curves kept the same points in both fits. Different data are a fault in the call."""
+    if not (a.snapshot and b.snapshot):
+        return a.solution.n_points == b.solution.n_points
+    curves, other = a.job.curves, b.job.curves
+    if not np.array_equal(curves.lengths, other.lengths):
+        raise ValueError("compare needs the same data, but the curves differ in length.")
+    both, first, second = a.used_points & b.used_points, curves.flat(), other.flat()
+    for name in first.keys() | second.keys():
+        if name in _DATA and name in first and name in second:
+            differs = (both & (first[name] != second[name])).any()
+        elif name == "y_cov":
+            differs = not np.array_equal(first[name], second[name], equal_nan=True)
+        else:
+            differs = name in _DATA
+        if differs:
+            raise ValueError(f"compare needs the same data, but the fits differ in {name}.")
+    return curves.total(a.used_points != b.used_points) == 0
+
+
+def _at_one_scale(a: Fits, b: Fits) -> tuple[Fits, Fits]:
+    """Costs under a loss compare only at one scale, so the smaller model takes the larger's."""
+    if np.array_equal(a.values[-1], b.values[-1], equal_nan=True):
+        return a, b
+    if a.solution.dof.sum() < b.solution.dof.sum():
+        return _at_one_scale(b, a)[::-1]
+    if reason := obstacle(a):
+        raise ValueError(f"To compare robust fits {reason}.")
+    job = replace(settled(a), start=np.vstack([np.nan_to_num(a.values[:-1], nan=1), b.values[-1]]))
+    return replace(a, solution=solve(job)[0].solution), b
+
+
+def _common_groups(a: Fits, b: Fits) -> np.ndarray:
+    """The groups of whichever fit has the larger ones."""
+    alone = np.arange(len(a.solution.cost))
+    sides = [alone if fits.groups is None else fits.groups for fits in (a, b)]
+    for coarse, fine in sides, sides[::-1]:
+        _, firsts, inverse = np.unique(fine, return_index=True, return_inverse=True)
+        if (coarse == coarse[firsts][inverse]).all():
+            return coarse
+    raise ValueError("compare needs each group of one global fit to lie within one of the other's.")
+
+
+def _pooled(fits: Fits, labels: np.ndarray) -> Fits:
+    """The fit as if these curves had been fitted together, with one variance among them."""
+    if fits.groups is not None and np.array_equal(fits.groups, labels):
+        return fits
+    solution = fits.solution
+    share = solution.dof / group_total(fits, np.ones_like(solution.cost))
+    pooled = replace(fits, groups=labels, remembered={})
+    dof = group_total(pooled, share).round()
+    with np.errstate(all="ignore"):
+        dispersion = group_total(pooled, np.where(share > 0, share * solution.dispersion, 0)) / dof
+    known = fits.absolute and not isinstance(fits.setup.objective, Robust)
+    dispersion = solution.dispersion if known else dispersion
+    return replace(pooled, solution=solution._replace(dof=dof, dispersion=dispersion))

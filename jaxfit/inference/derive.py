@@ -1,0 +1,139 @@
+"""Functions of the parameters, with their errors by linear propagation."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.batch import schedule
+from jaxfit.batch.curves import Curves
+from jaxfit.batch.source import Source, source_for
+from jaxfit.core.objectives import Squares
+from jaxfit.core.problem import Problem
+from jaxfit.core.setup import Chunk, Setup
+from jaxfit.fits import Fits
+from jaxfit.inference.refits import has_solution
+from jaxfit.inference.spread import Variance, scaled_error, spread_of
+from jaxfit.messages import unknown
+from jaxfit.models.base import Model
+
+RANGE = "x_min", "x_max", "x_min_positive"
+
+
+class Quantity(NamedTuple):
+    """A function of the parameters, as a model of a single point whose x is the curve's RANGE."""
+
+    source: Source
+    positive: bool  # its intervals are on the log scale
+
+
+def read_quantities(
+    fits: Fits, names: Sequence[Any], functions: Mapping[str, Any], earlier: Mapping[str, Quantity]
+) -> dict[str, Quantity]:
+    """Check and trace what ``derive`` was asked for."""
+    model, found = fits.model, dict(earlier)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(
+                "derive takes the model's own quantities as strings, and functions by keyword, as "
+                'in derive("ic50", ratio=function).'
+            )
+    for name, wanted in {**dict(zip(names, names, strict=True)), **functions}.items():
+        if name in fits.names:
+            raise ValueError(
+                f"{name} is a parameter already, so it cannot name a derived quantity."
+            )
+        if isinstance(wanted, str) and not model.quantities:
+            raise ValueError(
+                f"The model {model.name} has no quantities of its own. Give a function of its "
+                f"parameters instead: derive({name}=function)."
+            )
+        if isinstance(wanted, str) and wanted not in model.quantities:
+            raise unknown(f"quantity of {model.name}:", wanted, model.quantities)
+        if not isinstance(wanted, str) and not callable(wanted):
+            raise TypeError(f"{name} must be a function of the parameters, not {wanted!r}.")
+        own = isinstance(wanted, str)
+        others = () if own else tuple((k, q.source.model.function) for k, q in found.items())
+        scatter = len(fits.names) > len(model.names)
+        formula = _Formula(model, scatter, name, wanted, others)
+        wrapped = _own_model(formula) if own and model.built_in else formula.as_model()
+        source = source_for(wrapped, (len(RANGE),), fits.source.dtype)
+        source.for_length(1)  # now, while its closure holds what the caller meant
+        found[name] = Quantity(source, own and wanted in model.positive_quantities)
+    return {name: quantity for name, quantity in found.items() if quantity is not earlier.get(name)}
+
+
+def evaluate(
+    fits: Fits, quantities: Mapping[str, Quantity]
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Each quantity's flat values and standard errors."""
+    solution, count = fits.solution, len(fits.solution.cost)
+    if not count or not quantities:
+        return dict.fromkeys(quantities, (np.empty(0), np.empty(0)))
+    x = np.stack([getattr(solution, name) for name in RANGE], -1)[:, None]
+    curves = Curves({"x": x, "y": np.broadcast_to(0.0, (count, 1))}, (count,))
+    rows = spread_of(fits).under(fits.values[: len(fits.names)])
+    found = {}
+    for name, (source, _) in quantities.items():
+        setup = Setup(None, Squares(), fits.setup.free, sturdy=not source.model.built_in)
+        chunk = Chunk({}, curves.lengths, rows, None, None)
+        value, variance = schedule.run(_Propagate(setup, len(fits.names)), source, curves, chunk)[0]
+        value = np.where(has_solution(fits), value, np.nan)
+        error = scaled_error(variance, solution.dispersion)
+        found[name] = value, np.where(np.isfinite(value), error, np.nan)
+    return found
+
+
+class _Propagate(Variance):
+    def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, None]:
+        rows = problem.rows(params)[:1]
+        return (0 - rows[0, -1], self.spread(chunk).variance(rows[:, :-1])[0]), None
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """Calls a function with whatever it asks for by name."""
+
+    model: Model
+    scatter: bool  # whether the intrinsic variance follows the model's parameters
+    name: str
+    function: Callable | str
+    others: tuple[tuple[str, Callable], ...]
+
+    def as_model(self, built_in: bool = False) -> Model:
+        names = (*self.model.names, *["scatter"] * self.scatter)
+        return Model(self, self.name, names, built_in=built_in)
+
+    def __call__(self, x: Array, *values: Array) -> Array:
+        params = dict(zip(self.model.names, values, strict=False))
+        known = {**dict(zip(RANGE, x[0], strict=True)), **params}
+        if self.scatter:
+            known["scatter"] = jnp.sqrt(values[-1])
+        own, others = self.model.quantities, dict(self.others)
+        function = own[self.function] if isinstance(self.function, str) else self.function
+        asked = {}
+        for name, argument in inspect.signature(function).parameters.items():
+            if argument.kind is argument.VAR_KEYWORD:
+                asked.update(params)
+            elif name in known:
+                asked[name] = known[name]
+            elif name in others:
+                asked[name] = others[name](x, *values)
+            elif name in own and name != self.function:
+                asked[name] = _Formula(self.model, self.scatter, name, name, ())(x, *values)
+            elif argument.default is argument.empty:
+                raise unknown(f"argument of {self.name}:", name, [*known, *{**own, **others}])
+        value = function(**asked)
+        if value is None or isinstance(value, tuple | list | dict) or jnp.size(value) != 1:
+            raise ValueError(f"The function for {self.name} must return one number.")
+        return jnp.reshape(value, ())
+
+
+@lru_cache(maxsize=256)
+def _own_model(formula: _Formula) -> Model:
+    return formula.as_model(built_in=True)

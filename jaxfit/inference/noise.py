@@ -1,0 +1,66 @@
+"""What a fit says of its noise: how large it is, and how well that is known."""
+
+from numbers import Real
+
+import numpy as np
+from scipy import special
+
+from jaxfit.core.losses import Robust
+from jaxfit.core.orthogonal import Scatter
+from jaxfit.fits import Fits
+from jaxfit.inference.refits import whole_group
+from jaxfit.inference.residuals import misfits
+
+
+def is_estimated(fits: Fits) -> bool:
+    """Whether the errors rest on the residuals, so that Student's t takes the normal's place."""
+    return not fits.absolute or isinstance(fits.setup.objective, Robust | Scatter)
+
+
+def tail_of(level: float) -> float:
+    """The probability beyond each end of an interval."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level must be a probability between 0 and 1, as 0.95, not {level!r}.")
+    return (1 - float(level)) / 2
+
+
+def critical_value(fits: Fits, level: float) -> np.ndarray:
+    """For each curve, how many standard errors an interval reaches to each side."""
+    tail, dof = tail_of(level), fits.solution.dof
+    if not is_estimated(fits):
+        return np.full(dof.shape, -special.ndtri(tail))
+    distinct = np.unique(dof)  # the quantile is slow, and most curves share their dof
+    values = np.where(distinct > 0, -special.stdtrit(distinct.astype(float), tail), np.inf)
+    return values[np.searchsorted(distinct, dof)]
+
+
+def noise_factor(fits: Fits) -> np.ndarray:
+    """For each curve, a good point's variance as a multiple of what its sigma or family says."""
+    solution = fits.solution
+    if not isinstance(fits.setup.objective, Robust):
+        return solution.dispersion
+    if fits.absolute:
+        return np.ones_like(solution.dispersion)
+    labels = np.arange(len(solution.dof)) if fits.groups is None else fits.groups
+    sizes, owners = np.abs(misfits(fits)), np.repeat(labels, fits.job.curves.lengths)
+    counted = fits.used_points & ~np.isnan(sizes)
+    median = _medians(sizes[counted], owners[counted], labels.max(initial=0) + 1)[labels]
+    with np.errstate(all="ignore"):
+        return (median / special.ndtri(0.75)) ** 2 * whole_group(fits, "n_points") / solution.dof
+
+
+def given_variances(fits: Fits) -> np.ndarray:
+    """The flat variance that the user gave each point, or 1."""
+    columns = fits.job.curves.columns
+    if "y_cov" in columns:
+        return np.diagonal(np.asarray(columns["y_cov"]), axis1=1, axis2=2).ravel()
+    if "sigma" in columns:
+        return np.square(np.asarray(columns["sigma"]), dtype=float).ravel()
+    return np.full(columns["y"].size, 0.0 if "scatter" in fits.setup.objective.nuisance else 1.0)
+
+
+def _medians(values: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    sizes = np.bincount(labels, minlength=count)
+    firsts, ordered = np.cumsum(sizes) - sizes, np.append(values[np.lexsort((values, labels))], 0)
+    middle = ordered[firsts + (sizes - 1) // 2] + ordered[firsts + sizes // 2]
+    return np.where(sizes > 0, middle / 2, np.nan)

@@ -1,0 +1,225 @@
+"""Profile-likelihood intervals: hold one value, refit the rest, and find where the cost has risen.
+
+Each limit is a search outward from the estimate, and each round of all searches is one batch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.batch.arrays import offsets_of, spans
+from jaxfit.batch.job import Job
+from jaxfit.batch.starting import with_solution
+from jaxfit.batch.strategy import solve
+from jaxfit.fits import Fits
+from jaxfit.inference.crossing import find_crossings
+from jaxfit.inference.derive import RANGE, Quantity
+from jaxfit.inference.noise import critical_value
+from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
+from jaxfit.inference.tether import tethered
+from jaxfit.inference.wald import Limits
+
+_BLOCK = 2**22  # points in a round
+_ITERATIONS = 200
+_FAR = 1e6  # Wald half-widths, beyond which an interval is open
+_FAR_LOG = 40.0  # likewise in e-folds, for what is searched on the log scale
+_STIFFNESS = 100.0  # of a tether: it lengthens an interval by half of its inverse square
+_LEEWAY = 1e3  # a model's own limit gives way by this factor, so that it closes no interval
+
+
+class _Searches(NamedTuple):
+    """One entry for each limit. Steps are taken in the logarithm where ``log`` is true."""
+
+    curve: np.ndarray
+    index: np.ndarray  # of the parameter
+    side: np.ndarray  # -1 or 1
+    log: np.ndarray
+    value: np.ndarray
+    error: np.ndarray
+    bound: np.ndarray  # NaN if there is none
+
+    def take(self, which: np.ndarray) -> "_Searches":
+        return _Searches(*(array[which] for array in self))
+
+    def at(self, step: np.ndarray) -> np.ndarray:
+        move = self.side * step
+        return np.where(self.log, self.value * np.exp(move), self.value + move)
+
+
+def profile_limits(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Limits:
+    limits = {name: np.array([value, value], float) for name, (value, _) in estimates(fits).items()}
+    free = fits.setup.free
+    with np.errstate(all="ignore"):
+        for rows, part in blocks(fits, _BLOCK / (2 * len(free))):
+            profiler = _Profiler(part, level)
+            for index, found in zip(free, profiler.of_parameters(), strict=True):
+                limits[fits.names[index]][:, rows] = found
+            for name, quantity in quantities.items():
+                limits[name][:, rows] = profiler.of_quantity(name, quantity)
+    return reported(fits, limits)
+
+
+class _Profiler:
+    """The searches for some curves that all have a solution, with each group's side by side."""
+
+    def __init__(self, fits: Fits, level: float) -> None:
+        job = settled(fits)
+        # A cost is wrong by the square of the distance to its minimum.
+        self.tol = min(job.options.tol**0.5 / 3, 1e-2)
+        self.job = replace(job, options=replace(job.options, tol=self.tol, max_iter=_ITERATIONS))
+        self.fits, self.estimates = fits, estimates(fits)
+        self.reach = critical_value(fits, level)
+        self.allowance = self.reach**2 * fits.solution.dispersion  # the cost's rise at a limit
+        labels = np.arange(len(job.curves)) if job.groups is None else job.groups
+        self.leader = np.searchsorted(labels, labels)
+        self.size = np.searchsorted(labels, labels, "right") - self.leader
+
+    def of_parameters(self) -> np.ndarray:
+        """``(free parameters, 2, curves)``."""
+        job, setup = self.job, self.job.setup
+        grid = np.meshgrid(setup.free, [-1, 1], np.arange(len(job.curves)), indexing="ij")
+        index, side, curve = (axis.ravel() for axis in grid)
+        value, low = job.start[index, curve], job.low[index, curve]
+        error = np.array([error for _, error in self.estimates.values()])[index, curve]
+        log = np.isin(index, setup.logarithmic) & (value > 0) & ~(low < 0)
+        bound = np.where(side < 0, low, job.high[index, curve])
+        searches = _Searches(curve, index, side, log, value, error, bound)
+        # A shared parameter is searched for once, at the first curve of its group.
+        shared = np.isin(index, setup.free[len(setup.free) - setup.shared :])
+        twin = np.arange(len(curve)) - np.where(shared, curve - self.leader[curve], 0)
+        distinct, inverse = np.unique(twin, return_inverse=True)
+        return self._limits(searches.take(distinct), None)[inverse].reshape(grid[0].shape)
+
+    def of_quantity(self, name: str, quantity: Quantity) -> np.ndarray:
+        """``(2, curves)``."""
+        count = len(self.job.curves)
+        curve, side = np.tile(np.arange(count), 2), np.repeat([-1, 1], count)
+        value, error = (array[curve] for array in self.estimates[name])
+        log, bound = np.full(len(curve), quantity.positive), np.full(len(curve), np.nan)
+        searches = _Searches(curve, 0 * curve, side, log, value, error, bound)
+        return self._limits(searches, quantity).reshape(2, count)
+
+    def _limits(self, searches: _Searches, quantity: Quantity | None) -> np.ndarray:
+        curve, _, side, log, value, error, bound = searches
+        first = self.reach[curve] * np.where(log, error / value, error)
+        first = np.where(np.isfinite(first), first, np.where(value == 0, 1, abs(value) / 2))
+        first = np.where(log, np.where(np.isfinite(error), np.minimum(first, 2), 1), first)
+        room = side * np.where(log, np.log(bound / value), bound - value)
+        farthest = np.fmin(room, np.where(log, _FAR_LOG, _FAR * first))
+
+        step = np.where((error == 0) | (room <= 0), 0, np.inf)
+        todo = np.flatnonzero((step > 0) & np.isfinite(self.allowance[curve] + value))
+        edges = offsets_of(self.job.curves.lengths)
+        points = (edges[self.leader + self.size] - edges[self.leader])[curve[todo]]
+        for which in np.split(todo, np.flatnonzero(np.diff(points.cumsum() // (2 * _BLOCK))) + 1):
+            if len(which):
+                path = _Path(self, searches.take(which), first[which], quantity)
+                step[which] = find_crossings(path.height, first[which], farthest[which], self.tol)
+        return np.where(step >= room, bound, searches.at(step))
+
+
+class _Path:
+    """The refits of some searches. Each has a *lane* for every curve of its group."""
+
+    def __init__(
+        self, profiler: _Profiler, searches: _Searches, first: np.ndarray, quantity: Quantity | None
+    ) -> None:
+        job, curve = profiler.job, searches.curve
+        self.job, self.solution, self.tol = job, profiler.fits.solution, profiler.tol
+        self.searches, self.first, self.quantity = searches, first, quantity
+        self.allowance, self.size = profiler.allowance[curve], profiler.size[curve]
+        self.offsets = offsets_of(self.size)[:-1]
+        self.curves = spans(profiler.leader[curve], self.size)
+        self.by_factors = np.isin(range(len(job.names)), job.setup.logarithmic + job.setup.signed)
+        # The parameters at the farthest point inside, and how they change with the step there.
+        self.anchor = job.start[:, self.curves].astype(float)
+        self.trend = np.zeros_like(self.anchor)
+        if job.groups is None and quantity is None:
+            free = list(job.setup.free)
+            column = self.solution.cov[:, np.searchsorted(free, searches.index), curve]
+            rate = searches.side * np.where(searches.log, searches.value, 1) / searches.error**2
+            self.trend[free] = column * rate
+            self.trend[self.by_factors] /= self.anchor[self.by_factors]
+
+    def height(self, which: np.ndarray, step: np.ndarray, inside: np.ndarray) -> np.ndarray:
+        """The root of the cost's rise over its allowance: about proportional to the step."""
+        lanes, owner = self._lanes(which)
+        anchor, by_factors = self.anchor[:, lanes], self.by_factors[:, None]
+        stride = (step - inside)[owner]
+        move = np.nan_to_num(self.trend[:, lanes] * stride, posinf=0, neginf=0)
+        start = np.where(by_factors, anchor * np.exp(move.clip(-10, 10)), anchor + move)
+        height, values = self._refit(which, step, start)
+
+        # Where the profile is far from a parabola, another minimum may lie lower than this one.
+        for start in self._other_starts(anchor):
+            bent = ~(abs(np.log(height * self.first[which] / step)) < 0.2)
+            doubtful = bent & (height > 1 - self.tol)
+            if doubtful.any():
+                theirs = doubtful[owner]
+                rival, found = self._refit(which[doubtful], step[doubtful], start[:, theirs])
+                wins = np.zeros_like(doubtful)
+                wins[doubtful] = rival < height[doubtful] - self.tol / 10
+                height[wins], values[:, wins[owner]] = (
+                    rival[wins[doubtful]],
+                    found[:, wins[owner][theirs]],
+                )
+
+        self.trend[:, lanes] = (
+            np.where(by_factors, np.log(values / anchor), values - anchor) / stride
+        )
+        self.anchor[:, lanes] = np.where((height < 1)[owner], values, anchor)
+        return height
+
+    def _other_starts(self, anchor: np.ndarray) -> list[np.ndarray]:
+        model, setup = self.job.source.model, self.job.setup
+        if setup.linear:
+            return []
+        if model.guess is None or model.required or self.quantity:
+            return [anchor]
+        guessed = np.isin(range(len(anchor)), [i for i in setup.free if i < len(model.names)])
+        return [anchor, np.where(guessed[:, None], np.nan, anchor)]
+
+    def _lanes(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These searches' lanes, and the position in ``which`` that each belongs to."""
+        size = self.size[which]
+        return spans(self.offsets[which], size), np.repeat(np.arange(len(which)), size)
+
+    def _refit(
+        self, which: np.ndarray, step: np.ndarray, start: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        lanes, owner = self._lanes(which)
+        curves, searches = self.curves[lanes], self.searches.take(which[owner])
+        job = replace(copies(self.job, curves, owner), start=start.copy())
+        for index in job.setup.logarithmic if job.groups is None else ():
+            job.low[index] = np.where(
+                np.isnan(job.low[index]), start[index] / _LEEWAY, job.low[index]
+            )
+            job.high[index] = np.where(
+                np.isnan(job.high[index]), start[index] * _LEEWAY, job.high[index]
+            )
+        held, target = curves == searches.curve, searches.at(step[owner])
+        if self.quantity:
+            stiffness = np.sqrt(self.allowance[which][owner] / self.solution.n_points[curves])
+            stiffness *= held * _STIFFNESS / step[owner]
+            extent = [getattr(self.solution, name)[curves] for name in RANGE]
+            target = np.where(searches.log, np.log(target), target)
+            rows = np.nan_to_num([*extent, target, stiffness], posinf=1)
+            job = tethered(job, self.quantity, rows)
+        else:
+            _pin(job, searches.index, held, target)
+
+        outcome, values = solve(job)
+        rise = np.bincount(owner, outcome.solution.cost - self.solution.cost[curves])
+        height = np.sqrt(np.maximum(rise, 0) / self.allowance[which])
+        values = with_solution(job, values, outcome.solution)[: len(start)]
+        return np.where(np.isnan(height), np.inf, height), values
+
+
+def _pin(job: Job, index: np.ndarray, held: np.ndarray, target: np.ndarray) -> None:
+    """Close the bounds on each lane's parameter, if it is shared or the lane is the ``held`` one."""
+    free = job.setup.free
+    lanes = np.flatnonzero(held | np.isin(index, free[len(free) - job.setup.shared :]))
+    for array in job.start, job.low, job.high:
+        array[index[lanes], lanes] = target[lanes]

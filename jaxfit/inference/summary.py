@@ -1,0 +1,217 @@
+"""A fit, or a batch of them, in words and small tables."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from jaxfit.core.families import Family
+from jaxfit.core.losses import Robust
+from jaxfit.core.objectives import Correlated
+from jaxfit.core.orthogonal import Orthogonal, Scatter
+from jaxfit.fits import Fits
+from jaxfit.inference.derive import Quantity
+from jaxfit.inference.diagnostics import Diagnostics, p_chi2
+from jaxfit.inference.explain import explain
+from jaxfit.inference.likelihood import information_criterion, p_flat
+from jaxfit.inference.noise import is_estimated, tail_of
+from jaxfit.inference.refits import has_solution
+from jaxfit.inference.wald import t_test, wald_limits
+from jaxfit.status import Status, count_statuses
+
+REJECTION = 0.01  # the p-value below which a batch counts a chi2 as rejecting its sigma
+SIGNAL = 0.05  # the p_flat above which it counts a fit as no better than a constant
+_WIDTH = 78
+
+
+class Text(str):
+    """A string that a prompt or a notebook shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Text:
+    tail_of(level)
+    sections = _batch(fits) if prod(fits.shape) != 1 else _single(fits, level, quantities)
+    title, *rest = ("\n".join(line.rstrip() for line in lines) for lines in sections if lines)
+    width = max(_WIDTH, *(len(line) for section in rest for line in section.splitlines()))
+    body = f"\n{'-' * width}\n".join(rest)
+    return Text("\n".join([title, "=" * width, body, "=" * width]))
+
+
+def describe_method(fits: Fits) -> str:
+    """What was minimised, and where the errors come from."""
+    objective = fits.setup.objective
+    if isinstance(objective, Robust):
+        return f"{objective.loss} loss, sandwich errors"
+    if isinstance(objective, Scatter):
+        return "maximum likelihood with intrinsic scatter"
+    if isinstance(objective, Family):
+        family = "gaussian" if type(objective) is Family else type(objective).__name__.lower()
+        return f"{family} family, {objective.link} link"
+    kinds = {Correlated: "generalised least squares", Orthogonal: "orthogonal regression"}
+    errors = "absolute sigma" if fits.absolute else "errors from the residuals"
+    return f"{kinds.get(type(objective), 'least squares')}, {errors}"
+
+
+def label_of(fits: Fits) -> str:
+    """The keys or coordinates of a single curve, if it has any."""
+    if fits.keys is not None:
+        return " ".join(str(column[0].as_py()) for column in fits.keys.columns)
+    if fits.coords is not None:
+        return " ".join(f"{name}={c.values.ravel()[0]}" for name, c in fits.coords.coords.items())
+    return ""
+
+
+def _single(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[list[str]]:
+    label, status = label_of(fits), Status(int(fits.solution.status[0]))
+    title = [f"Fit of {fits.model.name}{f' to {label}' * bool(label)}: {describe_method(fits)}"]
+    notes = []
+    if status != Status.CONVERGED and fits.snapshot:
+        notes.append(f"This curve {explain(fits[(0,) * len(fits.shape)])}.")
+    counts = {
+        "Status": status.name.lower(),
+        "No. Observations": fits.n_points,
+        "Df Residuals": fits.dof,
+        "Clipped": fits.n_clipped,
+        "Iterations": fits.iterations,
+    }
+    if not has_solution(fits)[0]:
+        return [title, _pairs(counts, {}), notes]
+
+    counts["Deviance" if isinstance(fits.setup.objective, Family) else "chi2"] = fits.chi2
+    checks: Any = Diagnostics(fits) if fits.snapshot else {}
+    measures = {
+        "R-squared": checks.get("r_squared", np.nan),
+        "Adj. R-squared": checks.get("r_squared_adj", np.nan),
+        "Prob (constant)": p_flat(fits),
+        "Prob (chi2)": p_chi2(fits),
+        "AIC": information_criterion(fits, "aic"),
+        "BIC": information_criterion(fits, "bic"),
+    }
+    left = {
+        "Prob (runs)": "p_runs",
+        "Prob (Omnibus)": "p_normal",
+        "Prob (equal variance)": "p_equal_variance",
+    }
+    right = {"Durbin-Watson": "durbin_watson", "Skew": "skew", "Kurtosis": "kurtosis"}
+    tests = ({k: checks.get(name, np.nan) for k, name in side.items()} for side in (left, right))
+    if fits.groups is not None:
+        notes.append("In a global fit, Df Residuals, Prob (chi2), AIC and BIC are the group's.")
+    table = _coefficients(fits, level, quantities)
+    return [title, _pairs(counts, measures), table, _pairs(*tests), notes]
+
+
+def _coefficients(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[str]:
+    tail, letter = tail_of(level), "t" if is_estimated(fits) else "z"
+    rows = [
+        ["", "coef", "std err", letter, f"P>|{letter}|", f"[{tail:.4g}", f"{1 - tail:.4g}]", ""]
+    ]
+    free = [fits.names[index] for index in fits.setup.free]
+    shared = free[len(free) - fits.setup.shared :]
+    for name, limits in wald_limits(fits, level, quantities).items():
+        error, (t, p) = np.ravel(fits.stderr[name])[0], t_test(fits, name)
+        value, low, high = (_to_error(v, error) for v in (fits.params[name], *limits))
+        if name not in free and name not in fits.derived:
+            rows.append([name, value, *[""] * 5, "fixed"])
+            continue
+        note = "derived" if name in fits.derived else "shared" * (name in shared)
+        note = "at bound" if np.any(fits.at_bound.get(name)) else note
+        rows.append([name, value, f"{error:.4g}", f"{t[0]:.4g}", f"{p[0]:.3f}", low, high, note])
+    return _table(rows)
+
+
+def _batch(fits: Fits) -> list[list[str]]:
+    total, ok = prod(fits.shape), np.ravel(fits.ok)
+    title = [f"{total:,} fits of {fits.model.name}: {describe_method(fits)}"]
+    counts = count_statuses(fits.status).items()
+    statuses = [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in counts]
+    sections = [title, _table([["Status", "curves", "share"], *statuses])]
+    if not ok.any():
+        return sections
+    rows = [["Converged fits", "median", "16%", "84%", "median error"]]
+    for name, values in fits.params.items():
+        known = ok & np.isfinite(np.ravel(values))
+        if known.any():
+            error = np.median(np.ravel(fits.stderr[name])[known])
+            middle = np.percentile(np.ravel(values)[known], [50, 16, 84])
+            rows.append([name, *(_to_error(value, error) for value in middle), f"{error:.3g}"])
+    return [*sections, _table(rows), findings(tally(fits))]
+
+
+def tally(fits: Fits) -> dict[str, int]:
+    """Counts for ``findings``, which add up from batch to batch."""
+    ok, chance, flat = np.ravel(fits.ok), p_chi2(fits), p_flat(fits)
+    flags = {
+        "converged": ok,
+        "tested": ~np.isnan(chance),
+        "too large": chance < REJECTION,
+        "too small": chance > 1 - REJECTION,
+        "flat": ok & (flat > SIGNAL),
+        "at bound": ok & (fits.solution.at_bound > 0).any(0),
+        "clipped": fits.solution.n_clipped > 0,
+    }
+    counts = {name: int(flag.sum()) for name, flag in flags.items()}
+    return counts | {"clipped points": int(fits.solution.n_clipped.sum(dtype=float))}
+
+
+def findings(counts: Mapping[str, int]) -> list[str]:
+    """What a user should know of a batch before trusting its table."""
+
+    def share(name: str, whole: str) -> str:
+        return f"{counts[name]:,} of {counts[whole]:,} ({counts[name] / counts[whole]:.1%})"
+
+    lines = []
+    if counts["tested"]:
+        lines.append(
+            f"chi2 rejects sigma (p < {REJECTION}) in {share('too large', 'tested')} fits."
+        )
+    if counts["too small"] > 3 * REJECTION * counts["tested"] + 3:
+        lines.append(f"chi2 is too small for sigma in {share('too small', 'tested')} fits.")
+    if counts["converged"]:
+        flat = share("flat", "converged")
+        lines.append(f"{flat} converged fits do not beat a constant (p_flat > {SIGNAL}).")
+    if counts["at bound"]:
+        lines.append(
+            f"{share('at bound', 'converged')} converged fits have a parameter on a bound."
+        )
+    if counts["clipped"]:
+        points, curves = counts["clipped points"], counts["clipped"]
+        lines.append(f"Clipping took {points:,} points from {curves:,} curves.")
+    return lines
+
+
+def digits_for(value: float, error: float, least: int = 5, beyond: int = 3) -> int:
+    """Significant digits that show ``beyond`` of the error's, even in a Julian date."""
+    with np.errstate(all="ignore"):
+        needed = np.floor(np.log10(np.abs(value))) - np.floor(np.log10(error)) + beyond
+    return int(np.clip(needed, least, 12)) if np.isfinite(needed) else max(least, 6)
+
+
+def _to_error(value: Any, error: float) -> str:
+    number = np.ravel(value)[0]
+    return f"{number:.{digits_for(number, error)}g}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    spare = max((_WIDTH - sum(widths)) // (len(widths) - 1), 2)
+    return [
+        row[0].ljust(widths[0])
+        + "".join(cell.rjust(w + spare) for cell, w in zip(row[1:], widths[1:], strict=True))
+        for row in rows
+    ]
+
+
+def _pairs(left: Mapping[str, Any], right: Mapping[str, Any]) -> list[str]:
+    """Two columns of named values, without those that do not apply."""
+
+    def cells(side: Mapping[str, Any]) -> list[str]:
+        values = {name: np.ravel(value)[0].item() for name, value in side.items()}
+        shown = {k: f"{v:.6g}" if isinstance(v, float) else str(v) for k, v in values.items()}
+        return [f"{k}:{v:>{36 - len(k)}}" for k, v in shown.items() if v != "nan"]
+
+    return [f"{a:<41}{b}" for a, b in zip_longest(cells(left), cells(right), fillvalue="")]
