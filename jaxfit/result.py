@@ -58,7 +58,8 @@ class FitResult(Fits):
         --------
         >>> import jaxfit
         >>> result = jaxfit.fit(jaxfit.models.line, [0, 1, 2], [-4.1, -1.8, -0.1])
-        >>> print(result.derive(root=lambda intercept, slope: -intercept / slope).params["root"].round(6))
+        >>> result = result.derive(root=lambda intercept, slope: -intercept / slope)
+        >>> print(result.params["root"].round(6))
         2.0
         """
         from jaxfit.inference.derive import evaluate, read_quantities
@@ -147,7 +148,7 @@ class FitResult(Fits):
 
     @cached_property
     def _with_group_totals(self) -> Self:
-        """A curve of a global fit keeps its group's statistics when it is parted from the others."""
+        """A curve of a global fit keeps its group's statistics when parted from the others."""
         from jaxfit.inference.refits import GROUP_TOTALS, whole_group
 
         totals = {f"group_{name}": whole_group(self, name) for name in GROUP_TOTALS}

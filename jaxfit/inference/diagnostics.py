@@ -60,7 +60,7 @@ class Diagnostics(Record):
 
     @cached_property
     def r_squared_adj(self) -> Any:
-        """R² adjusted for the degrees of freedom, of which a global fit's curves each take a share."""
+        """R² adjusted for the degrees of freedom, of which a group's curves each take a share."""
         fits, n = self._fits, self._fits.solution.n_points
         with np.errstate(all="ignore"):
             dof = n * (1 - self._coefficients / whole_group(fits, "n_points"))
@@ -157,7 +157,7 @@ def p_chi2(fits: Fits) -> np.ndarray:
 
 
 def _in_order(fits: Fits) -> np.ndarray:
-    """The used points' flat positions: by x within each curve, or as given if x is not one number."""
+    """The used points' flat positions: by x within each curve, or as given for several x."""
     curves, used = fits.job.curves, np.flatnonzero(fits.used_points)
     if fits.source.point != () or "y_cov" in curves.columns:  # whitening follows the given order
         return used

@@ -218,7 +218,7 @@ class _Path:
 
 
 def _pin(job: Job, index: np.ndarray, held: np.ndarray, target: np.ndarray) -> None:
-    """Close the bounds on each lane's parameter, if it is shared or the lane is the ``held`` one."""
+    """Close the bounds on each lane's parameter, if it is shared or the lane is ``held``."""
     free = job.setup.free
     lanes = np.flatnonzero(held | np.isin(index, free[len(free) - job.setup.shared :]))
     for array in job.start, job.low, job.high:

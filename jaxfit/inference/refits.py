@@ -85,7 +85,7 @@ def blocks(fits: Fits, points: float) -> Iterator[tuple[np.ndarray, Fits]]:
 
 
 def copies(job: Job, rows: np.ndarray, copy: np.ndarray) -> Job:
-    """The job for these curves, which may repeat. Each numbered ``copy`` of a group stands apart."""
+    """The job for these curves, which may repeat. Each ``copy`` of a group stands apart."""
     taken = job.take(rows)
     if job.groups is None:
         return taken

@@ -41,11 +41,13 @@ class Spread(NamedTuple):
         return np.vstack([values, flat, self.blind], dtype=values.dtype)
 
     def variance(self, gradients: Array) -> Array:
-        """Of quantities with ``(N, P, C)`` gradients, per unit of dispersion. It runs in a kernel."""
+        """In a kernel: that of quantities with ``(N, P, C)`` gradients, per unit dispersion."""
         along = matmul(gradients, self.root)
-        size = matmul(jnp.abs(gradients), jnp.abs(self.root))
-        exposed = jnp.abs(along) > jnp.finfo(along.dtype).eps ** 0.5 * size
-        return add_up(jnp.where(self.blind, jnp.where(exposed, jnp.inf, 0), along**2), axis=1)
+        variance = add_up(jnp.where(self.blind, 0, along**2), axis=1)
+        # A blind move leaves a quantity unbounded if it changes it by more than rounding would.
+        size = matmul(jnp.abs(gradients), jnp.abs(self.root)) + jnp.sqrt(variance)[:, None]
+        exposed = self.blind & (jnp.abs(along) > jnp.finfo(along.dtype).eps ** 0.5 * size)
+        return jnp.where(exposed.any(1), jnp.inf, variance)
 
 
 @dataclass(frozen=True)
@@ -146,9 +148,13 @@ class _Factor(AtSolution):
 
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, None]:
         pinned = jnp.stack([chunk.low[i] == chunk.high[i] for i in self.setup.free])
-        factors = eliminate(problem.evaluate(params).system, problem.groups, pinned)
+        system = problem.evaluate(params).system
+        factors = eliminate(system, problem.groups, pinned)
+        norms = jnp.sqrt(problem.groups.join(system.squares()[:-1]))
         blind = (factors.weights == 0) & ~pinned
-        root = factors.basis * jnp.where(blind, 1, jnp.sqrt(factors.weights))
+        root = factors.basis * jnp.where(
+            blind, 1 / jnp.where(norms > 0, norms, 1), jnp.sqrt(factors.weights)
+        )
         if not isinstance(self.setup.objective, Robust):
             return (root, blind, None), None
         identity = jnp.broadcast_to(jnp.eye(len(root), dtype=root.dtype)[..., None], root.shape)

@@ -57,6 +57,11 @@ def describe_method(fits: Fits) -> str:
     return f"{kinds.get(type(objective), 'least squares')}, {errors}"
 
 
+def fitted_names(fits: Fits) -> list[str]:
+    """The entries of ``params`` that were not fixed."""
+    return [*(fits.names[index] for index in sorted(fits.setup.free)), *fits.derived]
+
+
 def label_of(fits: Fits) -> str:
     """The keys or coordinates of a single curve, if it has any."""
     if fits.keys is not None:
@@ -133,7 +138,8 @@ def _batch(fits: Fits) -> list[list[str]]:
     if not ok.any():
         return sections
     rows = [["Converged fits", "median", "16%", "84%", "median error"]]
-    for name, values in fits.params.items():
+    for name in fitted_names(fits):
+        values = fits.params[name]
         known = ok & np.isfinite(np.ravel(values))
         if known.any():
             error = np.median(np.ravel(fits.stderr[name])[known])

@@ -1,0 +1,9 @@
+"""Pictures of fits, drawn with Matplotlib."""
+
+from jaxfit.messages import require
+
+require("matplotlib", "plot")
+
+from jaxfit.plot.figures import plot  # noqa: E402
+
+__all__ = ["plot"]
