@@ -42,40 +42,44 @@ def check_numbers(
     `cells` gives each column of `rows` the condition under which its cells count, and
     `describe(column, position, slot)` says where a cell is.
     """
-    found: dict[str, str] = {}
-    for cell, counts in cells.items():
-        comma = f"contains({cell}, ',')"
-        kinds = {
-            "bad": f"{as_number(cell, reading)} IS NULL AND NOT {_is_missing(cell, reading)}",
-            "comma": comma,
-            "decimal comma": f"{comma} AND NOT regexp_full_match(trim({cell}), '{_THOUSANDS}')",
-            "point": f"contains({cell}, '.') AND {as_number(cell, reading)} IS NOT NULL",
-        }
-        firsts = ", ".join(f"min(position) FILTER ({test})" for test in kinds.values())
-        [positions] = database.rows(f"SELECT {firsts} FROM ({rows}) WHERE {counts}")
-        for (kind, test), position in zip(kinds.items(), positions, strict=True):
-            if position is not None and kind not in found:
-                found[kind] = f"""
-                    SELECT '{cell}', position, slot, {cell} FROM ({rows})
-                    WHERE position = {position} AND {counts} AND {test} LIMIT 1"""
 
-    def example(kind: str) -> str:
-        [(cell, position, slot, text)] = database.rows(found[kind])
-        return f"{describe(cell, position, slot)} holds {text!r}"
+    def example(test: Callable[[str], str]) -> str | None:
+        searches = [
+            f"SELECT '{cell}', position, slot, {cell} FROM ({rows}) WHERE {counts} AND {test(cell)}"
+            for cell, counts in cells.items()
+        ]
+        for cell, position, slot, text in database.rows(" UNION ALL ".join(searches) + " LIMIT 1"):
+            return f"{describe(cell, position, slot)} holds {text!r}"
+        return None
 
-    if "bad" in found:
+    def unreadable(cell: str) -> str:
+        return f"if({as_number(cell, reading)} IS NULL, NOT {_is_missing(cell, reading)}, false)"
+
+    def has(mark: str) -> Callable[[str], str]:
+        return lambda cell: (
+            f"if(contains({cell}, '{mark}'), NOT {_is_missing(cell, reading)}, false)"
+        )
+
+    def has_decimal_comma(cell: str) -> str:
+        return f"{has(',')(cell)} AND NOT regexp_full_match(trim({cell}), '{_THOUSANDS}')"
+
+    if not cells:
+        return
+    if bad := example(unreadable):
         raise ValueError(
-            f"{example('bad')}, which is not a number. Correct it, "
+            f"{bad}, which is not a number. Correct it, "
             "or list it in the option `missing` to leave such points out."
         )
-    if "comma" in found and "point" in found:
+    if not (comma := example(has(","))):
+        return
+    if point := example(has(".")):
         raise ValueError(
-            f"The numbers use both commas and points. {example('comma')}. {example('point')}. "
+            f"The numbers use both commas and points. {comma}. {point}. "
             "Write them with one decimal mark and no thousands separators."
         )
-    if "comma" in found and "decimal comma" not in found and not reading.decimal_comma:
+    if not reading.decimal_comma and not example(has_decimal_comma):
         raise ValueError(
-            f"{example('comma')}, whose comma may mark decimals or thousands. "
+            f"{comma}, whose comma may mark decimals or thousands. "
             "Set the option `decimal_comma`, or remove the thousands separators."
         )
 

@@ -14,6 +14,7 @@ from jaxfit.verbs.fit import fit_quietly
 from jaxfit.verbs.linear import fit_linear_quietly
 
 BATCH_POINTS = 2_000_000
+MIXTURE_BATCH_POINTS = 50_000  # sampling is slow, and a batch is what a kill can lose
 LINEAR = "linear"
 """As a model: an intercept and a coefficient for each column of x, through `fit_linear`."""
 _BY_PARAMETER = ("p0", "bounds", "fixed")
@@ -67,10 +68,15 @@ class Job:
             options["groups"] = label(within, len(curves))
         if options.get("y_cov") is not None:
             options = {name: _dense(value) for name, value in options.items()}
+        result: Any
         if self.model == LINEAR:
             result = fit_linear_quietly(_design(options.pop("x"), self.request.x), **options)
+        elif self.mixture:
+            from jaxfit.bayes import fit_mixture_quietly  # NumPyro is slow to import
+
+            result = fit_mixture_quietly(self.model, first=curves.first, **options)
         else:
-            result = (jaxfit.fit_mixture if self.mixture else fit_quietly)(self.model, **options)
+            result = fit_quietly(self.model, **options)
         return replace(result, keys=curves.keys)
 
 
@@ -107,7 +113,7 @@ def make_job(
     share_within: str | Sequence[str] | None = None,
     from_mag: float | None = None,
     mixture: bool = False,
-    batch_points: int = BATCH_POINTS,
+    batch_points: int | None = None,
     **options: Any,
 ) -> Job:
     if share_within and not options.get("shared"):
@@ -120,12 +126,14 @@ def make_job(
         raise ValueError(f"The model {LINEAR!r} takes neither mixture nor y_cov. Use a function.")
     if model != LINEAR and (options.get("link") or options.get("offset") is not None):
         raise ValueError(f"link and offset are for the model {LINEAR!r}; others give the mean.")
+    if batch_points is None:
+        batch_points = MIXTURE_BATCH_POINTS if mixture else BATCH_POINTS
     if batch_points < 1:
         raise ValueError(f"batch_points must be at least 1, not {batch_points}.")
 
     per_point: dict[str, Any] = {} if y is None else {"y": _columns(y)}
     for role in PER_POINT:
-        value = options.get(role)
+        value: Any = options.get(role)
         if isinstance(value, str) or (np.ndim(value) and not isinstance(y, str)):
             per_point[role] = _columns(options.pop(role))
         elif np.ndim(value):

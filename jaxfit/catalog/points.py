@@ -39,6 +39,8 @@ class Points:
         outer = ", ".join(f"{column.sql} AS {alias}" for column, alias in self._aliases.items())
         self.rows = f"SELECT position, {outer} FROM ({source.sql})"
         self.keys = list(self._keys)
+        if self._depth:  # DuckDB holds 2,048 rows at a time, however long their curves are
+            database.connection.execute("RESET memory_limit")
 
         self._compared: dict[str, str] = {}
         self._compared_as_numbers: list[Column] = []
@@ -141,7 +143,8 @@ class Points:
 
     def _filters(self) -> tuple[str, str]:
         """The terms of `where` that choose curves, and those that choose points within them."""
-        select, keep = [], []
+        select: list[str] = []
+        keep: list[str] = []
         for condition in self._request.conditions:
             columns = [self._filtered[name] for name in condition.names]
             whole = all(c in self._keys.values() or (self._depth and not c.depth) for c in columns)

@@ -27,7 +27,8 @@ class Reading:
     def take(cls, options: dict[str, Any]) -> "Reading":
         """Move the options that belong here out of `options`."""
         given = {f.name: options.pop(f.name) for f in fields(cls) if f.name in options}
-        return cls(**given | {"missing": as_names(given.get("missing"))})
+        given["missing"] = as_names(given.get("missing"))
+        return cls(**given)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.files import find_files, names_files
-from jaxfit.catalog.job import Job, make_job
+from jaxfit.catalog.job import BATCH_POINTS, MIXTURE_BATCH_POINTS, Job, make_job
 from jaxfit.catalog.run import open_catalog
 from jaxfit.status import warn_of_failures
 
-_KEPT_POINTS = 10_000_000
+_KEPT_BATCHES = 5
 
 
 def fit_table(
@@ -51,7 +51,7 @@ def fit_table(
         Whether to show a progress bar. By default a terminal gets one.
     keep_data
         Whether the result holds the points, which ``plot``, ``diagnostics`` and some intervals
-        need. By default it does up to ten million of them.
+        need. By default it does up to ten million of them (for a mixture, 250,000).
     where : str
         An SQL expression over the columns; points are left out where it is not true.
     share_within : str or list of str
@@ -83,13 +83,14 @@ def fit_table(
     """
     job = make_job(model, x=x, y=y, sigma=sigma, by=by, **options)
     with open_catalog(job, find_files(table) if names_files(table) else table) as catalog:
-        keep_data = catalog.plan.size <= _KEPT_POINTS if keep_data is None else keep_data
+        if keep_data is None:
+            usual = MIXTURE_BATCH_POINTS if job.mixture else BATCH_POINTS
+            keep_data = catalog.plan.size <= _KEPT_BATCHES * usual
         parts = catalog.run(partial(_fit, job, keep_data), client, progress)
         results = [result for _, part in parts for result in part]
         results = results or [job.fit(next(catalog.batches()))]  # no curves, but all the columns
     result = join_results(results)
-    if not job.mixture:
-        warn_of_failures(result.status)
+    warn_of_failures(result.status)
     return result[0] if not catalog.keys and len(result.ok) else result
 
 

@@ -9,6 +9,10 @@ import pyarrow as pa
 
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.job import Job
+from jaxfit.catalog.request import PER_POINT
+from jaxfit.ragged import Ragged
+
+_POINT_DIAGNOSTICS = ("standardized_residuals", "leverage", "cooks_distance")
 
 
 @dataclass(frozen=True)
@@ -24,33 +28,48 @@ class Tabulation:
         """Fit a batch. Gives its tables by kind, and the result itself if that is to be kept."""
         result = job.fit(curves)
         result = result.derive(*self.derive) if self.derive else result
-        fits = result.to_arrow()
-        points = _points(job, curves, result) if self.residuals else None
+        per_curve: dict[str, np.ndarray] = {}
         if self.interval:
-            for name, limits in result.interval(self.level, self.interval).items():
-                fits = _with(fits, dict(zip((f"{name}_low", f"{name}_high"), limits, strict=True)))
-        tables = {"fits": fits} | ({} if points is None else {"points": points})
+            method = {} if job.mixture else {"method": self.interval}
+            for name, (low, high) in result.interval(self.level, **method).items():
+                per_curve |= {f"{name}_low": low, f"{name}_high": high}
+        diagnostics = result.diagnostics() if self.diagnostics else None
+        if diagnostics is not None:
+            per_curve |= {"aic": result.aic, "bic": result.bic} | diagnostics.columns()
+        tables = {"fits": _with(result.to_arrow(), per_curve)}
+        if self.residuals:
+            tables["points"] = _points(job, curves, result, diagnostics)
         return tables, result if self.keep_result else None
 
 
-def _points(job: Job, curves: Curves, result: Any) -> pa.Table:
+def _points(job: Job, curves: Curves, result: Any, diagnostics: Any) -> pa.Table:
     """Each point as it was fitted, except the blanks that have no y."""
     data = job.data(curves)
     predictors = data["x"] if isinstance(data["x"], tuple) else (data["x"],)
     names = ["x"] if len(predictors) == 1 else [f"x{i + 1}" for i in range(len(predictors))]
     columns = {name: x.values for name, x in zip(names, predictors, strict=True)}
-    columns |= {role: data[role].values for role in ("y", "sigma") if role in data}
-    residual, used = result.residuals.values, result.used.values
+    columns |= {role: data[role].values for role in ("y", *PER_POINT) if role in data}
     curve = np.repeat(np.arange(len(curves)), np.diff(curves.offsets))
-    offered = np.isfinite([*columns.values()]).all(axis=0) & curves.columns.get("keep", True)
-    clipped = offered & ~used & (result.n_clipped > 0)[curve]
-    columns |= {"fit": columns["y"] - residual, "residual": residual}
-    columns |= {"used": used, "clipped": clipped}
+    if job.mixture:
+        columns["outlier_probability"] = _flat(result.outlier_probability)
+    else:
+        offered = np.isfinite([*columns.values()]).all(axis=0) & curves.columns.get("keep", True)
+        residual, used = _flat(result.residuals), _flat(result.used)
+        columns |= {"fit": columns["y"] - residual, "residual": residual, "used": used}
+        columns["clipped"] = offered & ~used & (result.n_clipped > 0)[curve]
+    if diagnostics is not None:
+        columns |= {name: _flat(diagnostics[name]) for name in _POINT_DIAGNOSTICS}
     table = _with(curves.keys.take(curve), columns) if curves.keys else pa.table(columns)
     return table.filter(~np.isnan(columns["y"]))
 
 
+def _flat(per_point: Ragged | np.ndarray) -> np.ndarray:
+    return per_point.values if isinstance(per_point, Ragged) else per_point.ravel()
+
+
 def _with(table: pa.Table, columns: dict[str, np.ndarray]) -> pa.Table:
     for name, values in columns.items():
+        if name in table.column_names:
+            raise ValueError(f"Two columns would be called {name!r}: rename that key or parameter.")
         table = table.append_column(name, pa.array(values))
     return table

@@ -63,8 +63,8 @@ def fit_to_file(
     """
     job = make_job(model, **options)
     derive = [derive] if isinstance(derive, str) else list(derive)
-    if job.mixture and (derive or interval or diagnostics or residuals):
-        raise ValueError("A mixture gives none of derive, interval, diagnostics and residuals.")
+    if job.mixture and (derive or diagnostics or interval not in (None, "wald")):
+        raise ValueError("A mixture has no derive or diagnostics, and only one kind of interval.")
     files = find_files(table) if names_files(table) else None
     if resume and not files:
         raise ValueError("Only a run on files can be resumed.")

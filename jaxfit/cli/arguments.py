@@ -8,7 +8,6 @@ from argparse import (
     BooleanOptionalAction,
     RawDescriptionHelpFormatter,
 )
-from functools import partial
 from typing import Any
 
 from jaxfit import __version__
@@ -40,7 +39,7 @@ def make_parser() -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
         argument_default=SUPPRESS,  # the defaults are the library's
     )
-    for add_flags in (_data, _parameters, _noise, _solver, _output, _reading, _running):
+    for add_flags in (_data, _parameters, _noise, _mixture, _solver, _output, _reading, _running):
         add_flags(fit)
     command("models", "list the built-in models")
     demo = command("demo", "simulate a supernova survey, fit it and compare with the truth")
@@ -68,13 +67,10 @@ def _data(parser: ArgumentParser) -> None:
 
 
 def _parameters(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("parameters", "A VALUE, LOW or HIGH may name a column.")
-    values = partial(group.add_argument, action="extend", type=_values, metavar="NAME=VALUE")
-    ranges = partial(group.add_argument, action="extend", type=_ranges, metavar="NAME=LOW:HIGH")
-    values("--p0", help="a starting value")
-    values("--fix", dest="fixed", help="hold a parameter at a value")
-    ranges("--bound", dest="bounds", help="limits; leave one out for none")
-    add = group.add_argument
+    add = parser.add_argument_group("parameters", "A value may name a column.").add_argument
+    add("--p0", **_VALUES, help="a starting value")
+    add("--fix", dest="fixed", **_VALUES, help="hold a parameter at a value")
+    add("--bound", dest="bounds", **_RANGES, help="limits; leave one out for none")
     add("--shared", **_NAMES, metavar="NAMES", help="parameters with one value across curves")
     add("--share-within", **_NAMES, metavar="COLUMNS", help="the groups that share them")
 
@@ -99,21 +95,21 @@ def _noise(parser: ArgumentParser) -> None:
     add("--y-cov", metavar="FILE", help="the covariance matrix of every curve's y (.npy or text)")
     add("--scatter", action="store_true", help="fit an intrinsic scatter")
     add("--absolute-sigma", action=BooleanOptionalAction, help="if not, errors are rescaled")
-    add("--mixture", action="store_true", help="sample the Bayesian outlier mixture instead")
-    add(
-        "--prior",
-        dest="priors",
-        action="extend",
-        type=_ranges,
-        metavar="NAME=LOW:HIGH",
-        help="a flat prior of the mixture",
-    )
+
+
+def _mixture(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("the Bayesian outlier mixture").add_argument
+    add("--mixture", action="store_true", help="sample its posterior instead of fitting")
+    add("--prior", dest="priors", **_RANGES, help="a flat prior")
+    add("--outliers", action=BooleanOptionalAction, help="if not, the plain Gaussian likelihood")
+    add("--chains", type=int, metavar="N", help="for each curve (default: 4)")
+    add("--draws", type=int, metavar="N", help="from each chain (default: 500)")
 
 
 def _solver(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("solver").add_argument
     add("--starts", type=int, metavar="N", help="starts for each curve; the best is kept")
-    add("--method", choices=["lm", "gauss-newton"], help="Levenberg-Marquardt by default")
+    add("--method", help="lm (the default) or gauss-newton; for --mixture, hmc, nuts or svi")
     add("--tol", type=float, help="stop this many standard errors from the optimum")
     add("--max-iter", type=int, metavar="N", help="give up after so many iterations")
     add("--dtype", choices=["float64", "float32"], help="the precision of the arithmetic")
@@ -201,3 +197,5 @@ def _delimiter(text: str) -> str:
 
 
 _NAMES: dict[str, Any] = {"action": "extend", "type": names}
+_VALUES: dict[str, Any] = {"action": "extend", "type": _values, "metavar": "NAME=VALUE"}
+_RANGES: dict[str, Any] = {"action": "extend", "type": _ranges, "metavar": "NAME=LOW:HIGH"}

@@ -27,6 +27,9 @@ _NEEDS = {
     "clip_readmit": "clip",
     "level": "interval",
     "priors": "mixture",
+    "outliers": "mixture",
+    "chains": "mixture",
+    "draws": "mixture",
     "resume": "output",
 }
 
@@ -81,7 +84,10 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     options = {k: v for k, v in vars(arguments).items() if k not in ("command", "traceback")}
     for option, needed in _NEEDS.items():
         if option in options and needed not in options:
-            raise ValueError(f"--{option.replace('_', '-').removesuffix('s')} needs --{needed}.")
+            flag = option.replace("_", "-").replace("priors", "prior")
+            raise ValueError(f"--{flag} needs --{needed}.")
+    if "mixture" in options and options.keys() & {"report", "summary"}:
+        raise ValueError("--report and --summary describe plain fits, not a --mixture.")
     for option in {"p0", "fixed", "bounds", "priors"} & options.keys():
         options[option] = dict(options[option])
     if clip := {k.removeprefix("clip_"): options.pop(k) for k in [*options] if "clip_" in k}:

@@ -15,7 +15,7 @@ def prepare_process() -> None:
 
 
 def _keep_compiled_programs() -> None:
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = user_cache_path("jaxfit")
     if os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):

@@ -3,19 +3,26 @@
 import csv
 import gzip
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import TextIO
+
+import pyarrow.parquet as pq
 
 from jaxfit.catalog.database import Database, file_list, literal
 from jaxfit.catalog.files import Files
 from jaxfit.catalog.request import Request
 from jaxfit.catalog.sources.base import ROW_BITS, Picker, Source
 from jaxfit.catalog.sources.header import Header, find_header
+from jaxfit.catalog.wide import is_number
 
 WHITESPACE = " "
 _WORD = r'"[^"]*"|\S+'
+_SAMPLE_BYTES = 1 << 16
+_STAGED_CELLS = 1 << 20
 _LENIENT = "header=false, null_padding=true, parallel=false, strict_mode=false"
 
 
@@ -39,19 +46,16 @@ def read(database: Database, files: Files, request: Request) -> Source:
         positions = picker.pick(indices[0], layout.header.names)
         scan = _scan([files.paths[i] for i in indices], layout, request.reading.encoding)
         cells = ", ".join(
-            f"nullif(nfc_normalize(trim(in{position})), '') AS c{i}"
-            for i, position in enumerate(positions)
+            f"{_tidied(position, layout.header)} AS c{i}" for i, position in enumerate(positions)
         )
-        blank = " AND ".join(f"c{i} IS NULL" for i in range(len(positions)))
-        staged.append(database.scratch_file())
-        database.connection.execute(f"""
-            COPY (
-                FROM (
-                    SELECT (({indices[0]} + file::BIGINT) << {ROW_BITS}) + row_number() OVER () - 1
-                        AS position, {cells}, fault
-                    FROM ({scan}) WHERE NOT comment)
-                WHERE fault IS NOT NULL OR NOT ({blank})
-            ) TO {literal(str(staged[-1]))}""")
+        together = ", ".join(f"c{i}" for i in range(len(positions)))
+        rows = f"""
+            FROM (
+                SELECT (({indices[0]} + file::BIGINT) << {ROW_BITS}) + row_number() OVER () - 1
+                    AS position, {cells}, fault
+                FROM ({scan}) WHERE NOT comment)
+            WHERE fault IS NOT NULL OR trim(concat({together})) <> ''"""
+        staged.append(_stage(database, rows, len(positions)))
     source = picker.source(staged)
     for position, fault in database.rows(
         f"SELECT position, fault FROM ({source.sql}) WHERE fault IS NOT NULL LIMIT 1"
@@ -60,23 +64,41 @@ def read(database: Database, files: Files, request: Request) -> Source:
     return source
 
 
+def _tidied(position: int, header: Header) -> str:
+    """A cell without stray spaces, its accents in one form. A wide table's numbers need neither."""
+    cell = f"in{position}"
+    return cell if is_number(header.names[position]) else f"nullif(nfc_normalize(trim({cell})), '')"
+
+
+def _stage(database: Database, rows: str, columns: int) -> Path:
+    """Keep the rows, so that the passes that follow need not parse the text again."""
+    reader = database.connection.sql(rows).to_arrow_reader(_STAGED_CELLS // columns + 1)
+    path = database.scratch_file()
+    plain = {"use_dictionary": False, "write_statistics": False, "compression": "none"}
+    with pq.ParquetWriter(path, reader.schema, **plain) as writer:
+        for batch in reader:
+            writer.write_batch(batch)
+    return path
+
+
 def _delimiters(database: Database, files: Files, request: Request) -> list[str]:
     """DuckDB's choice of delimiter, and whitespace, which it does not consider."""
     if given := request.reading.delimiter:
         return [given]
-    next(_rows(files, 0, WHITESPACE, request.reading.encoding), None)  # its errors are clearer
-    [(delimiter,)] = database.rows(f"""
-        SELECT Delimiter FROM sniff_csv(
-            {file_list(files.paths[:1])[1:-1]}, {_LENIENT}, all_varchar=true, sample_size=2048,
-            {_decoding(_is_compressed(files.paths[0]), request.reading.encoding)})""")
+    sample = database.scratch_file(".csv")
+    with _opened(files, 0, request.reading.encoding) as file:
+        sample.write_text("".join(file.readlines(_SAMPLE_BYTES)), encoding="utf-8")
+    [(delimiter,)] = database.rows(
+        f"SELECT Delimiter FROM sniff_csv({file_list([sample])[1:-1]}, {_LENIENT})"
+    )
     return [delimiter, WHITESPACE]
 
 
 def _layout(files: Files, index: int, request: Request, delimiters: list[str]) -> _Layout:
     layouts = []
     for delimiter in delimiters:
-        rows = _rows(files, index, delimiter, request.reading.encoding)
-        header = find_header(rows, request, files.path_columns)
+        with _opened(files, index, request.reading.encoding) as file:
+            header = find_header(_rows(file, delimiter), request, files.path_columns)
         layouts.append(_Layout(delimiter, header, _is_compressed(files.paths[index])))
     layout = max(layouts, key=lambda layout: (layout.header.matches, layout.header.width > 1))
     if not layout.header.width:
@@ -84,17 +106,20 @@ def _layout(files: Files, index: int, request: Request, delimiters: list[str]) -
     return layout
 
 
-def _rows(files: Files, index: int, delimiter: str, encoding: str) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    if delimiter != WHITESPACE:
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    lines = (re.sub(r"^\s*#\s*", "#", line) for line in lines)
+    return ([word.strip('"') for word in re.findall(_WORD, line)] for line in lines)
+
+
+@contextmanager
+def _opened(files: Files, index: int, encoding: str) -> Iterator[TextIO]:
     path = files.paths[index]
     opener = gzip.open if _is_compressed(path) else open
     try:
-        with opener(path, "rt", encoding=encoding.replace("utf-8", "utf-8-sig")) as lines:
-            if delimiter != WHITESPACE:
-                yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-                return
-            for line in lines:
-                line = re.sub(r"^\s*#\s*", "#", line)
-                yield [word.strip('"') for word in re.findall(_WORD, line)]
+        with opener(path, "rt", encoding=encoding.replace("utf-8", "utf-8-sig")) as file:
+            yield file
     except UnicodeError:
         raise ValueError(
             f"{files.name(index)} is not {encoding} text. Save it as UTF-8, "
@@ -109,7 +134,8 @@ def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
     width = layout.header.width
     reader = f"""read_csv(
         {file_list(paths)}, auto_detect=false, skip={layout.header.skip}, hive_partitioning=false,
-        {_LENIENT}, {_decoding(layout.compressed, encoding)}"""
+        {_LENIENT}, encoding={literal(encoding)},
+        compression='{"gzip" if layout.compressed else "none"}'"""
     if layout.delimiter == WHITESPACE:
         cells = ", ".join(f"""trim(words[{i + 1}], '"') AS in{i}""" for i in range(width))
         return f"""
@@ -136,7 +162,3 @@ def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
 
 def _is_compressed(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
-
-
-def _decoding(compressed: bool, encoding: str) -> str:
-    return f"compression='{'gzip' if compressed else 'none'}', encoding={literal(encoding)}"

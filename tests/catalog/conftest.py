@@ -1,0 +1,40 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxfit.catalog.files import find_files, names_files
+from jaxfit.catalog.job import make_job
+from jaxfit.catalog.run import open_catalog
+
+
+@pytest.fixture
+def read():
+    """What would be fitted: {key: [(x, y), ...]} in order, without left-out points."""
+
+    def read(table, **options):
+        job = make_job(None, **(options if "wide" in options else {"x": "x", "y": "y"} | options))
+        found = {}
+        with open_catalog(job, find_files(table) if names_files(table) else table) as catalog:
+            for curves in catalog.batches():
+                data = job.data(curves)
+                for i in range(len(curves)):
+                    key = tuple(column[i].as_py() for column in curves.keys or ())
+                    key = key[0] if len(key) == 1 else key
+                    assert key not in found, "a curve was split between batches"
+                    x, y = data["x"][i], data["y"][i]
+                    kept = ~np.isnan(x + y) & (data["where"][i] if "where" in data else True)
+                    found[key] = list(zip(x[kept], y[kept], strict=True))
+        return found
+
+    return read
+
+
+@pytest.fixture
+def lines():
+    """Forty noisy straight lines of 5 to 12 points, each one's rows together."""
+    rng = np.random.default_rng(0)
+    curve = np.repeat(np.arange(40), rng.integers(5, 13, 40))
+    x, sigma = rng.uniform(0, 10, len(curve)), rng.uniform(0.1, 0.3, len(curve))
+    ids = 2**62 + rng.permutation(40)  # neighbours that a float cannot tell apart
+    y = rng.normal(curve + (1 + curve / 10) * x, sigma)
+    return pd.DataFrame({"id": ids[curve], "x": x, "y": y, "sigma": sigma})

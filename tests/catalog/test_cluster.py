@@ -1,0 +1,85 @@
+"""A real Dask cluster on loopback, with one worker process."""
+
+import os
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster, WorkerPlugin
+
+from jaxfit import fit_table
+from jaxfit.cli import main
+
+COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
+
+
+@pytest.fixture(scope="module")
+def client():
+    settings = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None}
+    with LocalCluster(host="127.0.0.1", **settings) as cluster, Client(cluster) as client:
+        yield client
+
+
+def slopes(frame):
+    curves = frame.groupby("id", sort=False)
+    return {key: np.polyfit(c.x, c.y, 1, w=1 / c.sigma)[0] for key, c in curves}
+
+
+def test_a_task_for_each_partition_and_a_worker_killed_among_them(client, lines, tmp_path):
+    killed, folder = tmp_path / "killed", tmp_path / "catalog"
+    folder.mkdir()
+    for part, rows in lines.groupby(pd.factorize(lines.id)[0] // 8):
+        rows.to_parquet(folder / f"{part}.parquet")
+
+    class DiesOnce(WorkerPlugin):
+        def setup(self, worker):
+            self.worker, self.started = worker, set()
+
+        def transition(self, key, start, finish, **_):
+            if finish == "executing":
+                self.started.add(key)
+                self.worker.log_event("started", key)
+                if len(self.started) == 2 and not killed.exists():
+                    killed.touch()
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+    client.register_plugin(DiesOnce(), name="dies")
+    result = fit_table("line", folder, **COLUMNS, client=client)
+    client.unregister_worker_plugin("dies")
+
+    assert killed.exists()
+    assert len({key for _, key in client.get_events("started")}) == 5
+    assert result.keys["id"].to_pylist() == list(slopes(lines))
+    np.testing.assert_allclose(result.params["slope"], list(slopes(lines).values()))
+
+
+def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path):
+    lines = lines.sample(frac=1, random_state=0)
+    (tmp_path / "catalog").mkdir()
+    for part in range(3):
+        lines[part::3].to_parquet(tmp_path / "catalog" / f"{part}.parquet")
+    (tmp_path / "model.py").write_text("def line(x, a, slope):\n    return a + slope * (x - 1)\n")
+
+    def count_compilations(dask_worker):
+        import jax
+
+        if not hasattr(dask_worker, "events"):
+            events = dask_worker.events = []
+            jax.monitoring.register_event_duration_secs_listener(
+                lambda e, *_, **__: events.append(e)
+            )
+        return sum("backend_compile" in event for event in dask_worker.events)
+
+    command = ["fit", tmp_path / "catalog", "--model", tmp_path / "model.py:line"]
+    command += [f"--{flag}={column}" for flag, column in COLUMNS.items()]
+    command += ["--scheduler", client.scheduler.address, "--batch-points", 200]
+    counts = []
+    for _ in range(2):
+        client.run(count_compilations)
+        assert main([*map(str, command), "-o", str(tmp_path / "fits.csv")]) == 0
+        counts += client.run(count_compilations).values()
+
+    assert 0 < counts[0] == counts[1]
+    fits = pd.read_csv(tmp_path / "fits.csv")
+    assert dict(zip(fits.id, fits.slope, strict=True)) == pytest.approx(slopes(lines))

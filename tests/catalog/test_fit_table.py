@@ -1,0 +1,164 @@
+"""Fits of tables, against NumPy and SciPy on each group."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import statsmodels.api as sm
+
+import jaxfit
+from jaxfit import FitWarning, Status, fit_table, models
+
+COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
+
+
+def polyfit(frame):
+    """Each curve's id, slope and error of the slope, in order of appearance."""
+    rows = []
+    for key, curve in frame.groupby("id", sort=False):
+        line, cov = np.polyfit(curve.x, curve.y, 1, w=1 / curve.sigma, cov="unscaled")
+        rows.append((key, line[0], np.sqrt(cov[0, 0])))
+    return pd.DataFrame(rows, columns=["id", "slope", "slope_err"])
+
+
+def assert_fits(result, frame):
+    expected = polyfit(frame)
+    found = result.to_pandas()
+    assert found.columns[0] == "id"
+    assert found.id.tolist() == expected.id.tolist()
+    np.testing.assert_allclose(found[["slope", "slope_err"]], expected.iloc[:, 1:], rtol=1e-8)
+
+
+@pytest.mark.parametrize("batch_points", [100, 10**6])
+def test_rows_in_any_order(lines, batch_points):
+    shuffled = lines.sample(frac=1, random_state=1)
+    shuffled["id"] = shuffled.id.astype(object).where(shuffled.id != lines.id[0], 5)
+    assert_fits(fit_table(models.line, shuffled, **COLUMNS, batch_points=batch_points), shuffled)
+
+
+def test_null_ids_are_a_curve_of_their_own_even_when_shuffled(lines):
+    lines["id"] = lines.id.astype("Int64").mask(lines.id == lines.id[0])
+    result = fit_table("line", lines.sample(frac=1, random_state=1), **COLUMNS, batch_points=100)
+    assert result.keys["id"].null_count == 1
+    assert result.n_points.sum() == len(lines)
+
+
+def test_a_table_without_by_is_one_curve(lines):
+    curve = lines[lines.id == lines.id[0]]
+    result = fit_table(models.line, curve, x="x", y="y", sigma=0.5)
+    line, cov = np.polyfit(curve.x, curve.y, 1, cov="unscaled")
+    assert np.ndim(result.params["slope"]) == 0
+    assert result.params["slope"] == pytest.approx(line[0])
+    assert result.stderr["slope"] == pytest.approx(0.5 * np.sqrt(cov[0, 0]))
+
+
+def test_a_filter_leaves_points_out_but_loses_no_curve(lines):
+    lines["flag"] = (lines.id == lines.id[0]) | (lines.index % 9 == 0)
+    with pytest.warns(FitWarning) as caught:
+        result = fit_table(models.line, lines, **COLUMNS, where="not flag", batch_points=100)
+    assert len(caught) == 1
+    assert result.status[0] == Status.TOO_FEW_POINTS
+    assert_fits(result[1:], lines[~lines.flag])
+
+
+def test_columns_and_arrays_give_values_for_each_curve(lines):
+    lines["start"] = pd.factorize(lines.id)[0]
+    weight = lines.x / lines.sigma**2
+    sums = pd.DataFrame({"xy": weight * (lines.y - lines.start), "xx": weight * lines.x})
+    sums = sums.groupby(lines.start).sum()
+    for start in ("start", np.arange(40)):
+        result = fit_table("line", lines, **COLUMNS, fixed={"intercept": start}, batch_points=100)
+        np.testing.assert_allclose(result.params["slope"], sums.xy / sums.xx)
+    with pytest.raises(ValueError, match="'x' gives a parameter's value, so it must be constant"):
+        fit_table("line", lines, **COLUMNS, bounds={"slope": (None, "x")})
+    for count in (39, 41):
+        with pytest.raises(ValueError, match=f"{count} values"):
+            fit_table("line", lines, **COLUMNS, fixed={"intercept": np.zeros(count)})
+
+
+def test_a_shared_slope_within_groups_that_are_scattered(lines):
+    lines["plate"] = pd.factorize(lines.id)[0] % 10
+    result = fit_table(
+        "line", lines, **COLUMNS, shared=["slope"], share_within="plate", batch_points=100
+    ).to_pandas()
+    for plate, rows in lines.groupby("plate"):
+        design = np.column_stack([rows.x, pd.get_dummies(rows.id)]) / rows[["sigma"]].to_numpy()
+        slope = np.linalg.lstsq(design, rows.y / rows.sigma)[0][0]
+        np.testing.assert_allclose(result.slope[result.plate == plate], [slope] * 4, rtol=1e-6)
+
+
+def test_magnitudes_become_flux(lines):
+    lines = lines[lines.y > 0]
+    magnitudes = lines.assign(
+        y=25 - 2.5 * np.log10(lines.y), sigma=2.5 / np.log(10) * lines.sigma / lines.y
+    )
+    assert_fits(fit_table("line", magnitudes, **COLUMNS, from_mag=25), lines)
+
+
+def test_several_predictors(lines):
+    def plane(x, a, b):
+        return a * x[0] + b * x[1]
+
+    curve = lines[:12]
+    result = fit_table(plane, curve, x=("x", "sigma"), y="y")
+    expected = np.linalg.lstsq(curve[["x", "sigma"]], curve.y)[0]
+    np.testing.assert_allclose([result.params["a"], result.params["b"]], expected)
+
+
+def test_bad_rows_of_lists_spoil_only_themselves():
+    x, y, sigma = [1, 2, 3, 4, 5], [3, 5, 7, 9, 11], [1] * 5
+    table = pa.table({"x": [x, x, None, x], "y": [y, y[1:], None, y], "s": [sigma] * 4})
+    with pytest.warns(FitWarning):
+        fits = fit_table("line", table, x="x", y="y", sigma="s").to_pandas()
+    assert fits.status.tolist() == ["converged", "bad_data", "too_few_points", "converged"]
+    np.testing.assert_allclose(fits.slope[[0, 3]], 2)
+
+
+def test_an_empty_table_gives_an_empty_result_with_its_columns(lines):
+    fits = fit_table("line", lines[:0], **COLUMNS).to_pandas()
+    assert len(fits) == 0
+    assert list(fits.columns[:3]) == ["id", "intercept", "intercept_err"]
+
+
+def test_a_glm_on_columns():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.uniform(size=(30, 3)), columns=["age", "dose", "exposure"])
+    table["count"] = rng.poisson(np.exp(2 + table.dose + table.exposure))
+    result = fit_table(
+        "linear", table, x=["age", "dose"], y="count", family="poisson", offset="exposure"
+    )
+    design = sm.add_constant(table[["age", "dose"]])
+    expected = sm.GLM(table["count"], design, sm.families.Poisson(), offset=table.exposure).fit()
+    assert result.names == ("intercept", "age", "dose")
+    np.testing.assert_allclose(list(result.params.values()), expected.params, atol=1e-5)
+
+
+def test_a_covariance_for_the_rows_of_every_curve(lines):
+    cov = 0.5 ** abs(np.subtract.outer(range(5), range(5)))
+    equal = lines.groupby("id").head(5)[:10]
+    result = fit_table("line", equal, x="x", y="y", by="id", y_cov=cov)
+    expected = sm.GLS(equal.y[-5:], sm.add_constant(equal.x[-5:]), cov).fit()
+    assert result.params["slope"][-1] == pytest.approx(expected.params["x"])
+    with pytest.raises(ValueError, match="With y_cov, every curve"):
+        fit_table("line", lines, x="x", y="y", by="id", y_cov=cov)
+
+
+def test_a_mixture_names_its_curves(lines):
+    two = lines[lines.id.isin(lines.id.unique()[:2])]
+    posterior = fit_table("line", two, **COLUMNS, mixture=True)
+    assert posterior.to_arrow()["id"].to_pylist() == two.id.unique().tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"y": "why"}, "Unknown column 'why'"),
+        ({"sigma": "sigm"}, "Did you mean 'sigma'"),
+        ({"share_within": "id"}, "needs `shared`"),
+        ({"x": None}, "Name the columns x and y"),
+        ({"wide": True}, "Leave out x and y"),
+    ],
+)
+def test_a_fault_in_the_call(lines, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxfit.fit_table(models.line, lines, **COLUMNS | options)

@@ -1,0 +1,154 @@
+"""Text files and spreadsheets as people save them."""
+
+import gzip
+
+import openpyxl
+import pytest
+
+CLEAN = "id,x,y\n007,1,0.5\n007,2,1.5\n1E5,1,-2.25\n"
+CURVES = {"007": [(1, 0.5), (2, 1.5)], "1E5": [(1, -2.25)]}
+SAVED = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "title": "Plate 3, run twice\n\n" + CLEAN,
+    "padded title": "Plate 3,,\n,,\n" + CLEAN,
+    "comments": "# from: lab\n# on: Monday\n" + CLEAN.replace("1E5", "# a note\n1E5"),
+    "commented header": "# " + CLEAN,
+    "blank rows": CLEAN.replace("\n007,2", "\n\n   \n,,\n007,2") + ",,\n\n",
+    "header case and spaces": CLEAN.replace("id,x,y", " ID , X ,Y "),
+    "spaces after commas": CLEAN.replace(",", ", ").replace("\n007, 2", "\n 007 , 2"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "missing values": CLEAN + "007,3,NA\n007,4,\n007,n/a,1\n007,5,#N/A\n",
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "aligned": "# id  x     y\n  007   1   0.5\n# a note, aside\n007 2\t1.5\n\n1E5 1 -2.25",
+    "savetxt": "# id x y\n" + CLEAN.split("\n", 1)[1].replace(",", "\t"),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def saved(text, name="table.csv", encoding="utf-8"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return saved
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_every_form_reads_as_the_clean_one(read, saved, form):
+    assert read(saved(SAVED[form]), by="id") == CURVES
+
+
+def test_gzip_and_a_path_that_looks_like_a_pattern(read, saved):
+    path = saved("", "it's [1]/TABLE.CSV.gz")
+    path.write_bytes(gzip.compress(CLEAN.encode()))
+    assert read(path, by="id") == CURVES
+
+
+def test_columns_without_a_header_are_numbered(read, saved):
+    path = saved("# OGLE\n1.5 10 0.1\n2.5 11 0.1\n", "star.dat")
+    assert read(path, x="col1", y="col2") == {(): [(1.5, 10), (2.5, 11)]}
+    with pytest.raises(ValueError, match="col1"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("1.5", "<LOD"), r"table.csv: data row 2, column 'y', holds '<LOD'"),
+        (CLEAN.replace("1.5", "#DIV/0!"), "row 2, column 'y'"),
+        (CLEAN.replace("1.5", "1,5"), "row 2 has more cells"),
+        (CLEAN.replace("007,1", '"007,1'), "row 1 opens a quote"),
+        ("id x y\na 1 2\na 3\n", "row 2 has 2 cells where 3"),
+        ('id,x,y\na,1,"1,234"\na,2,987\n', "decimals or thousands"),
+        ("id;x;y\na;1.000;0,5\n", "both commas and points"),
+        ("id,x,flux\na,1,2\n", "Unknown column 'y'"),
+        ("id,x,y,y\na,1,2,3\n", "columns 3 and 4"),
+        ("", "is empty"),
+    ],
+)
+def test_what_is_in_doubt_is_named(read, saved, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(saved(text), by="id")
+
+
+def test_options_settle_what_is_in_doubt(read, saved):
+    assert read(saved("x;y\n1;1,234\n"), decimal_comma=True) == {(): [(1, 1.234)]}
+    assert read(saved("x,y\n1,<LOD\n2,-99\n3,4\n"), missing=["<LOD", "-99"]) == {(): [(3, 4)]}
+    assert read(saved("x,y,ok\n1,fail,no\n3,4,yes\n"), where="ok == 'yes'") == {(): [(3, 4)]}
+    for encoding in ("latin-1", "utf-16"):
+        path = saved("id,x,y\n5 µM,1,2\n", encoding=encoding)
+        with pytest.raises(ValueError, match="give its encoding"):
+            read(path, by="id")
+        assert read(path, by="id", encoding=encoding) == {"5 µM": [(1, 2)]}
+
+
+def test_ids_and_names_stay_text(read, saved):
+    name = """it's "odd"); DROP TABLE extents; --"""
+    quoted = name.replace('"', '""')
+    path = saved(f'"{quoted}",x,y\nNA,1,2\n#1,3,4\n12345678901234567890123,5,6\n')
+    assert list(read(path, by=name)) == ["NA", "#1", "12345678901234567890123"]
+
+
+def test_labels_that_look_alike_are_kept_apart_with_a_warning(read, saved):
+    with pytest.warns(UserWarning, match="both 'Treated' and 'treated'"):
+        assert len(read(saved("id,x,y\ntreated,1,2\nTreated,3,4\n"), by="id")) == 2
+
+
+def test_filters_see_numbers_and_text_as_they_are_meant(read, saved):
+    path = saved("id,x,y,flags,good\n007,1,9,0,True\n7,2,10,4,True\n7,3,100,NA,False\n")
+    assert read(path, where="y < 20 and flags & 4 == 0") == {(): [(1, 9)]}
+    assert read(path, where="ID == '007'") == {(): [(1, 9)]}
+    assert read(path, where="not good or y / x == 5") == {(): [(2, 10), (3, 100)]}
+    assert read(path, where="flags is null") == {(): [(3, 100)]}
+
+
+def test_a_file_for_each_object(read, saved, tmp_path):
+    saved("x,y\n1,2\n", "stars/a.csv")
+    saved("Star b\nY,X\n4,3\n", "stars/b.csv")
+    saved("x,y\n5,6\n", "stars/field=02/c.csv")
+    saved("Not a table.", "stars/README.txt")
+    assert read(tmp_path / "stars") == {
+        "a.csv": [(1, 2)],
+        "b.csv": [(3, 4)],
+        "field=02/c.csv": [(5, 6)],
+    }
+    assert read(tmp_path / "stars", by="field") == {None: [(1, 2), (3, 4)], "02": [(5, 6)]}
+    assert list(read(tmp_path / "stars" / "*.csv", by="filename")) == ["a.csv", "b.csv"]
+    saved("x,z\n1,2\n", "stars/d.csv")
+    with pytest.raises(ValueError, match=r"d\.csv: Unknown column 'y'"):
+        read(tmp_path / "stars")
+
+
+def test_a_wide_table_with_repeated_doses(read, saved):
+    path = saved("Screen 4\nname;0;0;0,5\na;1;2;3\nb;4;;6,5\n")
+    curves = {"a": [(0, 1), (0, 2), (0.5, 3)], "b": [(0, 4), (0.5, 6.5)]}
+    assert read(path, wide=True) == read(path, wide=True, by="name") == curves
+    with pytest.raises(ValueError, match="row 1, column '10', holds 'x'"):
+        read(saved("name,1,10\na,1,x\n"), wide=True)
+    with pytest.raises(ValueError, match="'10 nM' is not a number"):
+        read(saved("name,1,2,10 nM\na,1,2,3\n"), wide=True)
+    with pytest.raises(ValueError, match="pandas has numbered"):
+        read(saved("name,1,1.1,10,10.1\na,1,2,3,4\n"), wide=True)
+
+
+def test_a_spreadsheet(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on the run"])
+    sheet = book.create_sheet("plate 1")
+    rows = [["Screen"], [], ["ID ", "x", "y"], ["007", 1.23456789012e-12, 1], [], [12, 2, "3"]]
+    for row in [*rows, [12, 3, "#N/A"]]:
+        sheet.append(row)
+    book.save(path := tmp_path / "plate.xlsx")
+    assert read(path, by="id") == {"007": [(1.23456789012e-12, 1)], "12": [(2, 3)]}
+
+    book.copy_worksheet(sheet).append([12, 4, "#DIV/0!"])
+    book.save(path)
+    with pytest.raises(ValueError, match="choose a sheet"):
+        read(path, by="id")
+    with pytest.raises(ValueError, match="row 5, column 'y'"):
+        read(path, by="id", sheet="plate 1 Copy")

@@ -1,0 +1,115 @@
+"""Runs from file to file: their outputs, and stopping and resuming them."""
+
+import json
+import os
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+
+import jaxfit
+from jaxfit.catalog import fit_to_file
+from jaxfit.catalog.job import Job
+
+OPTIONS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id", "batch_points": 200}
+
+
+@pytest.fixture
+def catalog(lines, tmp_path):
+    lines.to_parquet(tmp_path / "lines.parquet")
+    return tmp_path / "lines.parquet"
+
+
+@pytest.fixture
+def fitted(monkeypatch):
+    """The batches that have been fitted. The third of all is interrupted, as by Ctrl-C."""
+    batches, fit = [], Job.fit
+
+    def interrupted(job, curves):
+        batches.append(curves.first)
+        if len(batches) == 3:
+            raise KeyboardInterrupt
+        return fit(job, curves)
+
+    monkeypatch.setattr(Job, "fit", interrupted)
+    return batches
+
+
+def test_residuals_flags_and_metadata(lines, tmp_path):
+    outlier = lines.index[lines.id == lines.id.mode()[0]][3]
+    lines.loc[outlier, "y"] += 30
+    output, residuals = tmp_path / "fits.parquet", tmp_path / "points.csv"
+    options = OPTIONS | {"clip": 6, "where": "x < 9.9"}
+    counts = fit_to_file("line", lines, output, residuals=residuals, **options)
+
+    assert counts == {"converged": 40}
+    assert json.loads(pq.read_schema(output).metadata[b"jaxfit"]) == {
+        "model": "line",
+        "options": options,
+        "version": jaxfit.__version__,
+    }
+    points = pd.read_csv(residuals)
+    assert points.id.tolist() == lines.id.tolist()
+    assert points.index[points.clipped].tolist() == [outlier]
+    assert points.used.tolist() == ((lines.x < 9.9) & (lines.index != outlier)).tolist()
+    curve = lines[(lines.id == lines.id[outlier]) & (lines.x < 9.9)]
+    good = curve.drop(outlier)
+    line = np.polyfit(good.x, good.y, 1, w=1 / good.sigma)
+    np.testing.assert_allclose(points.residual[curve.index], curve.y - np.polyval(line, curve.x))
+    assert {path.name for path in tmp_path.iterdir()} == {"fits.parquet", "points.csv"}
+
+
+def test_a_resumed_run_fits_only_the_rest_and_gives_the_same_file(catalog, tmp_path, fitted):
+    output = tmp_path / "fits.csv"
+    with pytest.raises(KeyboardInterrupt):
+        fit_to_file("line", catalog, output, **OPTIONS)
+    assert not output.exists()
+    fit_to_file("line", catalog, output, resume=True, **OPTIONS)
+    assert min(fitted[3:]) == fitted[2]
+    fit_to_file("line", catalog, tmp_path / "straight.csv", **OPTIONS)
+    assert output.read_bytes() == (tmp_path / "straight.csv").read_bytes()
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_resuming_refuses_what_has_changed(catalog, tmp_path, fitted):
+    origin = 0.0
+
+    def line(x, intercept, slope):
+        return intercept + slope * (x - origin)
+
+    def run(**changes):
+        return fit_to_file(line, catalog, tmp_path / "fits.csv", resume=True, **OPTIONS | changes)
+
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    with pytest.raises(ValueError, match="have changed: clip"):
+        run(clip=5)
+    origin = 1.0
+    with pytest.raises(ValueError, match="have changed: the model"):
+        run()
+    origin = 0.0
+    os.utime(catalog, (0, 0))
+    with pytest.raises(ValueError, match="have changed: the input files"):
+        run()
+
+
+def test_the_input_is_never_overwritten(catalog, tmp_path):
+    before = catalog.read_bytes()
+    (tmp_path / "link.parquet").symlink_to(catalog)
+    for table, output in [(catalog, catalog), (catalog, tmp_path / "link.parquet")]:
+        with pytest.raises(ValueError, match="part of the input"):
+            fit_to_file("line", table, output, **OPTIONS)
+    with pytest.raises(ValueError, match="part of the input"):
+        fit_to_file("line", tmp_path, tmp_path / "a.csv", residuals=catalog, **OPTIONS)
+    assert catalog.read_bytes() == before
+
+
+def test_a_refused_run_leaves_nothing_behind(catalog, tmp_path):
+    with pytest.raises(ValueError, match="must end in one of"):
+        fit_to_file("line", catalog, tmp_path / "fits.json", **OPTIONS)
+    with pytest.raises(ValueError, match="no rows that pass the filter"):
+        fit_to_file("line", catalog, tmp_path / "fits.csv", **OPTIONS, where="id < 0")
+    with pytest.raises(ValueError, match="Unknown column"):
+        fit_to_file("line", catalog, tmp_path / "fits.csv", **OPTIONS | {"y": "z"})
+    assert list(tmp_path.iterdir()) == [catalog]

@@ -1,0 +1,158 @@
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from jaxfit import Clip, models
+from jaxfit.cli import main
+from jaxfit.cli.arguments import make_parser
+from jaxfit.cli.fit import _options
+from jaxfit.options import Options
+
+LINE = "wells.csv --model line --x t --y od --by well"
+
+
+@pytest.fixture(autouse=True)
+def wells(tmp_path):
+    rng = np.random.default_rng(0)
+    t = np.tile(np.arange(10.0), 3)
+    table = pd.DataFrame({"well": np.repeat(["b", "a", "c"], 10), "t": t})
+    table["od"] = rng.normal(1 + np.repeat([1, 2, 3], 10) * t, 0.1)
+    table.to_csv(tmp_path / "wells.csv", index=False)
+    return table
+
+
+def regressions(wells):
+    return [stats.linregress(well.t, well.od) for _, well in wells.groupby("well", sort=False)]
+
+
+def test_fits_with_intervals_and_diagnostics(fits, wells):
+    found, expected = fits(f"{LINE} --interval --level 0.9 --diagnostics"), regressions(wells)
+    assert found.well.tolist() == ["b", "a", "c"]
+    np.testing.assert_allclose(found.slope, [line.slope for line in expected])
+    low = [line.slope - stats.t.ppf(0.95, 8) * line.stderr for line in expected]
+    np.testing.assert_allclose(found.slope_low, low)
+    np.testing.assert_allclose(found.r_squared, [line.rvalue**2 for line in expected])
+
+
+def test_a_model_from_a_file_with_a_derived_quantity(fits, wells):
+    Path("mine.py").write_text(
+        "import jaxfit\n"
+        "def straight(t, a, b):\n    return a + b * t\n"
+        "growth = jaxfit.model(straight, quantities={'doubled': lambda b: 2 * b})\n"
+    )
+    found = fits(f"{LINE} --model mine.py:growth --derive doubled")
+    np.testing.assert_allclose(found.doubled, [2 * line.slope for line in regressions(wells)])
+
+
+def test_listed_columns_of_a_wide_table(fits):
+    Path("wide.csv").write_text('name,low,"mid, raw",high\na,1,3,5.5\n')
+    found = fits("""wide.csv --model line --x 0,1,2 --y 'low,"mid, raw",high' --by name""")
+    assert found.slope[0] == pytest.approx(np.polyfit([0, 1, 2], [1, 3, 5.5], 1)[0])
+
+
+def test_output_report_and_summary(capsys):
+    assert main(shlex.split(f"fit {LINE} -o fits.csv --report page.html --summary")) == 0
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "3 converged" in printed.err
+    assert len(pd.read_csv("fits.csv")) == 3
+    assert "converged" in Path("page.html").read_text(encoding="utf-8")
+
+
+def test_flags_become_the_options_of_the_library():
+    flags = (
+        "fit in --model m --p0 a=1,b=start --p0 c=-2 --fix d=0 --bound a=:5 --bound b=-1:top "
+        "--clip 4 --clip-scale robust --clip-readmit --sigma 0.5 --by u --by v,w "
+        "--no-absolute-sigma"
+    )
+    assert _options(make_parser().parse_args(flags.split())) == {
+        "table": ["in"],
+        "model": "m",
+        "p0": {"a": 1, "b": "start", "c": -2},
+        "fixed": {"d": 0},
+        "bounds": {"a": (None, 5), "b": (-1, "top")},
+        "clip": Clip(4, scale="robust", readmit=True),
+        "sigma": 0.5,
+        "by": ["u", "v", "w"],
+        "absolute_sigma": False,
+    }
+
+
+def test_every_option_has_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    text = capsys.readouterr().out
+    renamed = {"fixed": "fix", "bounds": "bound", "groups": "share-within"}
+    for option in {field.name for field in fields(Options)} - {"dim"}:
+        assert f"--{renamed.get(option, option).replace('_', '-')}" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"{LINE} --model hil", "Did you mean 'hill'"),
+        (f"{LINE} --by wel", "Did you mean 'well'"),
+        (f"{LINE} --fix slop=1", "Did you mean 'slope'"),
+        (f"{LINE} --y well", "data row 1, column 'well', holds 'b'"),
+        (f"{LINE} --clip-readmit", "--clip-readmit needs --clip"),
+        (f"{LINE} --resume", "--resume needs --output"),
+        (f"{LINE} --link log", "for the model 'linear'"),
+        (f"{LINE} -o wells.csv", "part of the input"),
+        (f"{LINE} -o nowhere/fits.csv", "no folder 'nowhere'"),
+        (f"{LINE} -o a.csv --residuals a.csv", "a file of its own"),
+        (f"{LINE} --model mine.py", "mine.py:my_model"),
+        (f"{LINE} --model mine.py:typos", "Did you mean 'typo'"),
+        (f"{LINE} --model mine.py:typo", "mine.py, line 3: NameError"),
+        (f"{LINE} --model mine.py:with_numpy", "jax.numpy"),
+        (LINE.replace("wells", "absent"), "no file or folder"),
+    ],
+)
+def test_a_mistake_gives_a_message_and_a_failing_status(capsys, arguments, message):
+    Path("mine.py").write_text(
+        "import numpy as np\n"
+        "def typo(t, a):\n    return a * time\n"
+        "def with_numpy(t, a):\n    return np.exp(a * t)\n"
+    )
+    assert main(["fit", *shlex.split(arguments)]) == 1
+    assert message in capsys.readouterr().err
+    assert {path.name for path in Path().iterdir()} == {"wells.csv", "mine.py"}
+
+
+def test_models_are_listed(capsys):
+    assert main(["models"]) == 0
+    text = capsys.readouterr().out
+    assert all(f"\n{name}" in f"\n{text}" for name in models.BUILT_IN)
+    assert "e0, einf, ec50, slope" in text
+
+
+def test_the_demo_recovers_its_own_truth(capsys):
+    assert main(["demo", "--curves", "300"]) == 0
+    [fall] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("fall")]
+    assert 58 < float(fall.split()[-1].rstrip("%")) < 78
+
+
+def imported_by(*arguments, **environment):
+    command = [sys.executable, "-X", "importtime", "-m", "jaxfit", *arguments]
+    run = subprocess.run(command, capture_output=True, check=True, env=os.environ | environment)
+    return {line.split("|")[-1].strip() for line in run.stderr.decode().splitlines()}
+
+
+def test_help_imports_nothing_heavy():
+    assert not imported_by("fit", "--help") & {"jax", "numpy", "duckdb"}
+
+
+def test_a_run_keeps_its_programs_and_does_without_pandas(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    home = str(tmp_path / "home")
+    imported = imported_by("fit", *LINE.split(), HOME=home, XDG_CACHE_HOME=home)
+    assert "duckdb" in imported
+    assert "pandas.core" not in imported
+    assert list(Path(home).rglob("jaxfit/*"))
