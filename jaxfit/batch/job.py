@@ -106,7 +106,7 @@ class Job:
         rows: np.ndarray | None = None,
         groups: np.ndarray | None = None,
         sturdy: bool = False,
-        boldness: float = 1.0,
+        cautious: bool = False,
         progress: Callable[[int], Any] | None = None,
     ) -> Outcome:
         """One minimisation of each curve from ``start``.
@@ -121,7 +121,7 @@ class Job:
             max_iter=np.int32(min(max_iter, 2**31 - 1)),
             absolute=np.bool_(self.absolute),
             k=real(clip.k if clip else np.inf),
-            boldness=real(boldness),
+            cautious=np.bool_(cautious),
             impatience=real(_IMPATIENCE if count > 240 else 0),
         )
         kernel = kernels.Fit(self.setup._replace(sturdy=sturdy))
@@ -135,7 +135,7 @@ class Job:
         if len(late):
             rows, groups = late if rows is None else rows[late], subset(groups, late)
             outcome.update(
-                late, self.attempt(start[:, late], max_iter, rows, groups, sturdy, boldness)
+                late, self.attempt(start[:, late], max_iter, rows, groups, sturdy, cautious)
             )
         return outcome
 

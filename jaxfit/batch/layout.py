@@ -10,7 +10,7 @@ from jaxfit.batch.arrays import offsets_of, spans
 from jaxfit.core.sums import Tiling
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
-_LANES = 120  # not a power of two, whose rows would all compete for the same cache lines
+_LANES = 64
 _NARROWEST = 24
 _LONG = 1536  # beyond this many points a curve fills the vectors by itself
 _CHEAP_PADDING = 2e7  # cells of padding that cost far less than compiling another program
@@ -47,12 +47,15 @@ def machine() -> Machine:
     return Machine(tuple(jax.local_devices()), jax.default_backend() != "cpu")
 
 
-def compiler_options(device: Any) -> dict[str, Any]:
+def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     if device.platform != "cpu":
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if tiling.style == "native":
+        options["xla_backend_optimization_level"] = 1  # for such short loops more is only slower
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""  # a routine cannot call that library
     if _VERSION < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False  # the older ones vectorise joint reductions
+        options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
     return options
 
 
@@ -117,7 +120,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         lanes = min(_ceiling(max(count * group, 4096), 16), max(2**23 // (width * depth), 1))
         return Layout(width, max(lanes, group), 1, Tiling(width, "joint"))
 
-    lanes = 24 if demands.heavy or demands.whole or demands.chained else _LANES
+    lanes = 24 if demands.whole or demands.chained else 32 if demands.heavy else _LANES
     if width > _LONG or (width > 384 and count < 8) or width * depth * lanes > 2**22:
         lanes = 1
     if group > 1:
@@ -126,10 +129,10 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         tiling = Tiling(width, "separate")
     elif lanes == 1:
         tiling = Tiling(min(width, _LONG), "separate")
-    elif _VERSION >= (0, 12) and not demands.heavy:
-        tiling = Tiling(1, "carried")
-    else:
+    elif demands.chained:
         tiling = Tiling(12 if width <= 96 else 24, "joint")
+    else:
+        tiling = Tiling(8 if demands.heavy else 4, "native")
     return Layout(width, lanes, int(np.clip(2**17 // (width * lanes * depth), 1, 32)), tiling)
 
 

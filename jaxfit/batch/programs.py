@@ -50,7 +50,7 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
 
         # Traced once, for the shapes and the loop alike.
         first = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
-        closed, shapes = jax.make_jaxpr(work, return_shape=True)(first)
+        closed, shapes = jax.make_jaxpr(layout.tiling.routine(work), return_shape=True)(first)
 
         def visit(index: Array, outputs: tuple) -> tuple:
             chunk = [array[index] for array in jax.tree.leaves(block)]
@@ -85,5 +85,8 @@ def program(
 
     points = lowered.out_info[1]
     return Program(
-        lowered.compile(compiler_options(device)), unpack, edges[-1], points and points.dtype
+        lowered.compile(compiler_options(device, layout.tiling)),
+        unpack,
+        edges[-1],
+        points and points.dtype,
     )

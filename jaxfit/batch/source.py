@@ -19,7 +19,7 @@ class Source:
         shapes = tuple(point) if isinstance(point, list) else (point,)
         structs = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes)
         x = structs if isinstance(point, list) else structs[0]
-        self._tracer = Tracer(model.function, model.name, x, len(model.names))
+        self._tracer = Tracer(model.function, model.name, x, len(model.names), model.built_in)
         self._whole: dict[int, tuple[Traced, list]] = {}
         with jax.enable_x64(self.x64):
             self._point = self._kept(self._tracer.pointwise())

@@ -16,7 +16,6 @@ from jaxfit.core.solution import Solution
 from jaxfit.status import Status
 
 _FAST_ITERATIONS = 100
-_BOLDNESS = 1.0
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
 
 
@@ -42,7 +41,7 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     starts, limit = first_starts(job), job.options.max_iter
     fast = min(limit, _FAST_ITERATIONS)
-    best = job.attempt(starts[0], fast, groups=job.groups, boldness=_BOLDNESS, progress=progress)
+    best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
     solution = best.solution
 
     if len(starts) > 1:
@@ -82,7 +81,9 @@ def _try(
     for begin in range(0, len(starts), at_once):
         batch = [start[:, rows] for start in starts[begin : begin + at_once]]
         labels = join_labels([groups] * len(batch))
-        found = job.attempt(np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy)
+        found = job.attempt(
+            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy, cautious=sturdy
+        )
         for offset in range(0, len(batch) * len(rows), len(rows)):
             rival = found.take(offset + np.arange(len(rows)))
             wins = np.flatnonzero(_beats(job, rival.solution, best.take(rows).solution, groups))

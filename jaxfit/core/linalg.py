@@ -11,8 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
 from jaxfit.core.sums import add_up
+
+# Beyond this many parameters, code that is written out entry by entry compiles too slowly.
+WIDE = 8
 
 
 class Normal(NamedTuple):
@@ -22,7 +26,7 @@ class Normal(NamedTuple):
 
     def squares(self) -> Array:
         """The squared norm of each column of [J r]."""
-        return jnp.stack([self.matrix[i, i] for i in range(len(self.matrix))])
+        return self.matrix.reshape(-1, self.matrix.shape[-1])[:: len(self.matrix) + 1]
 
     def products(self, matrix: Array, column: Array | int) -> Array:
         return lax.dynamic_index_in_dim(matrix, column, 0, keepdims=False)
@@ -68,11 +72,11 @@ class Triangle(NamedTuple):
             rows, factor = carry
             products = jnp.where(_indices(factor) >= column, self.products(rows, column), 0)
             row = jnp.where(products[column] == 0, 0, products * lax.rsqrt(products[column]))
-            return _subtract(rows, column, products, products[column] > 0), factor.at[column].set(
-                row
-            )
+            return _subtract(
+                rows, column, products, products[column] > 0
+            ), lax.dynamic_update_index_in_dim(factor, row, column, 0)
 
-        start = jnp.concatenate([self.matrix, rows]), self.matrix
+        start = jnp.concatenate([self.matrix, rows]), jnp.zeros_like(self.matrix)
         return Triangle(lax.fori_loop(0, len(self.matrix), remove, start)[1])
 
 
@@ -104,6 +108,19 @@ def gradient(system: System, groups: Groups) -> Array:
     return groups.join(system.products(system.matrix, len(system.matrix) - 1)[:-1])
 
 
+def solve(
+    system: System,
+    groups: Groups,
+    held: Array,
+    damping: Array | None = None,
+    shift: Array | None = None,
+) -> Factors | Cholesky:
+    """``eliminate``, for callers that need only the step and the inverse's action."""
+    if isinstance(system, Triangle) or groups.shared or len(held) > WIDE:
+        return eliminate(system, groups, held, damping, shift)
+    return Cholesky.solve(system.matrix, _floor(system, groups, held), damping, shift)
+
+
 def eliminate(
     system: System,
     groups: Groups,
@@ -113,8 +130,7 @@ def eliminate(
 ) -> Factors:
     """Solve for the step of the parameters that are not ``held``. Those move by ``shift``."""
     count = len(held)
-    floor = system.resolution() * groups.join(system.squares()[:-1])
-    floor = jnp.where(held, jnp.inf, floor)
+    floor = _floor(system, groups, held)
     matrix = system.matrix if damping is None else system.damped(groups.split(damping))
     # The identity rides along below the matrix and records what is done to the columns.
     stacked = jnp.concatenate([matrix, _diagonal(jnp.ones_like(floor), count + 1)[:-1]])
@@ -143,6 +159,11 @@ def matmul(left: Array, right: Array) -> Array:
     if len(right) > 12:
         return jnp.einsum("ikc,kjc->ijc", left, right, precision=lax.Precision.HIGHEST)
     return add_up(left[:, :, None] * right, axis=1)
+
+
+def _floor(system: System, groups: Groups, held: Array) -> Array:
+    """The pivot at or below which a parameter is left where it is."""
+    return jnp.where(held, jnp.inf, system.resolution() * groups.join(system.squares()[:-1]))
 
 
 def _subtract(matrix: Array, column: Array, products: Array, usable: Array) -> Array:

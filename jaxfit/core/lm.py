@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import System, eliminate, gradient
+from jaxfit.core.linalg import System, gradient, solve
 from jaxfit.core.steps import constrained_step
 from jaxfit.core.sums import add_up
 from jaxfit.status import Status
@@ -31,13 +31,13 @@ class Task(NamedTuple):
     groups: Groups
     low: Array
     high: Array
-    stride: Array  # (P, C): the longest move of each parameter in one step
+    stride: Array | None  # (P, C): the longest move in one step, finite for a logarithm
     dof: Array
     magnitude: Array  # Σ (y/sigma)², which sets the rounding error of the residuals
     largest_variance: Array  # 1 where sigma is absolute, else infinity
     tol: Array
     max_iter: Array
-    boldness: Array  # the first trust radius, as a multiple of the start's own size
+    cautious: Array
     linear: bool
     damped: bool
 
@@ -53,6 +53,7 @@ class State(NamedTuple):
     idle: Array  # steps that achieved nothing measurable
     trial: Array
     promise: Array  # the gain that the quadratic model predicts for the trial
+    corrected: Array  # the trial is a refused one, moved back towards the valley's floor
 
 
 def select(condition: Array, yes: Any, no: Any) -> Any:
@@ -65,7 +66,9 @@ def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State
     zero, size = jnp.zeros_like(start[0]), len(start) + 1
     local = Local(zero, form(jnp.zeros((size, size, *zero.shape), zero.dtype)), zero > 0)
     count = jnp.zeros_like(status)
-    return State(start, local, status, count - 1, 0 * start, zero, zero, count, start, zero)
+    return State(
+        start, local, status, count - 1, 0 * start, zero, zero, count, start, zero, zero > 0
+    )
 
 
 def minimize(task: Task, state: State, patience: Array) -> State:
@@ -85,13 +88,26 @@ def rounding(task: Task, state: State) -> Array:
 
 def _step(task: Task, old: State) -> State:
     """One pass over the data: judge the trial point, test for the end, and choose the next."""
-    state = _judge(task, old, task.evaluate(old.trial))
-    groups, system, params = task.groups, state.local.system, state.params
+    local = task.evaluate(old.trial)
+    state = _judge(task, old, local)
+    groups, correcting = task.groups, state.corrected
+    params, system = select(
+        correcting, (old.trial, local.system), (state.params, state.local.system)
+    )
 
     downhill = gradient(system, groups)
     held = ((params <= task.low) & (downhill <= 0)) | ((params >= task.high) & (downhill >= 0))
-    undamped = eliminate(system, groups, held)
+    # A logarithm can run off to infinity for ever smaller gains. A slight drag on it ends that,
+    # and is far too little to matter to a parameter that the data have any hold on.
+    drag = jnp.zeros_like(params)
+    if task.stride is not None:
+        drag = 1e-3 * _variance(task, state) / task.stride**2
+    undamped = solve(system, groups, held, drag)
     decrement = groups.total(system.gain(undamped.step))
+    if task.stride is not None:
+        drag = jnp.minimum(drag, 0.1 * decrement / task.stride**2)
+        undamped = solve(system, groups, held, drag)
+    decrement = jnp.where(correcting, old.decrement, decrement)
     state = state._replace(
         decrement=decrement, idle=jnp.where(decrement < 0.8 * old.decrement, old.idle, state.idle)
     )
@@ -99,16 +115,19 @@ def _step(task: Task, old: State) -> State:
     status = jnp.where(running, _verdict(task, state), state.status)
 
     to_low, to_high = task.low - params, task.high - params
-    room = jnp.maximum(to_low, -task.stride), jnp.minimum(to_high, task.stride)
-    radius = state.radius if task.damped else jnp.full_like(state.radius, jnp.inf)
+    stride = jnp.inf if task.stride is None else task.stride
+    room = jnp.maximum(to_low, -stride), jnp.minimum(to_high, stride)
+    radius = (
+        jnp.where(correcting, 0.05, 1) * state.radius if task.damped else state.radius + jnp.inf
+    )
     active = groups.anywhere(status == RUNNING)
-    step = constrained_step(system, groups, undamped, held, room, state.scale, radius, active)
+    step = constrained_step(system, groups, undamped, held, drag, room, state.scale, radius, active)
     if not task.damped:
         step *= jnp.minimum(1, state.radius / _length(task, state, step))
     trial = jnp.where(
         step <= to_low, task.low, jnp.where(step >= to_high, task.high, params + step)
     )
-    promise = groups.total(system.gain(trial - params))
+    promise = jnp.where(correcting, old.promise, groups.total(system.gain(trial - params)))
     return state._replace(status=status, trial=trial, promise=promise)
 
 
@@ -125,31 +144,42 @@ def _judge(task: Task, old: State, local: Local) -> State:
     # Where the cost cannot tell two points apart the gradient still can, so trust the model.
     unmeasurable = (jnp.abs(old.promise) <= noise) & (gain >= -noise)
     ratio = jnp.where(unmeasurable, 1, jnp.where(old.promise > 0, gain / old.promise, -1))
-    accept = groups.anywhere(running) & (first | (ratio > 1e-4))
+    # A long step along a curved valley climbs its wall. Before shortening it, see whether a short
+    # step from there leads back down: that allows steps many times as long.
+    patient = task.damped & (old.iterations >= 8) & ~old.corrected & (jnp.abs(old.promise) > noise)
+    correct = groups.anywhere(running) & patient & (ratio < 0.25) & (ratio > -1e4)
+    accept = groups.anywhere(running) & ~correct & (first | (ratio > 1e-4))
 
     local = select(accept & running, local, old.local)
     squares = local.system.squares()
+    misfit = jnp.sqrt(groups.total(squares[-1]))
+    # A parameter with a faint column is cheap to move, and can be flung to where it has no effect.
+    # Caution makes doubling any parameter as long a step as removing the whole misfit.
+    wary = task.cautious & first & (old.trial != 0)
+    scale = jnp.where(wary, misfit / jnp.abs(old.trial), old.scale)
     state = old._replace(
         params=jnp.where(accept, old.trial, old.params),
         local=local,
         status=status,
         iterations=old.iterations + groups.anywhere(running),
-        scale=jnp.maximum(old.scale, jnp.sqrt(groups.join(squares[:-1]))),
+        scale=jnp.maximum(scale, jnp.sqrt(groups.join(squares[:-1]))),
         idle=jnp.where(first | (gain > noise), 0, old.idle + ~(jnp.abs(old.promise) > noise)),
     )
 
     length = _length(task, state, old.trial - old.params)
     shrunk = jnp.minimum(length, old.radius) * jnp.where(ratio < -2, 0.25, 0.5)
-    radius = jnp.where(ratio < 0.25, shrunk, old.radius)
+    radius = jnp.where(
+        ratio < 0.25, shrunk, jnp.maximum(old.radius, jnp.where(patient, 1.5, 0) * length)
+    )
+    radius = jnp.where(correct, jnp.minimum(length, old.radius), radius)
     radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), radius)
-    size = jnp.maximum(_length(task, state, old.trial), 1e-2 * jnp.sqrt(groups.total(squares[-1])))
-    opening = jnp.inf if task.linear or not task.damped else task.boldness * size
-    return state._replace(radius=jnp.where(first, opening, radius))
+    size = jnp.maximum(_length(task, state, old.trial), 1e-2 * misfit)
+    opening = jnp.inf if task.linear or not task.damped else size
+    return state._replace(radius=jnp.where(first, opening, radius), corrected=correct)
 
 
 def _verdict(task: Task, state: State) -> Array:
-    squares = task.groups.total(state.local.system.squares()[-1])
-    variance = jnp.minimum(squares / jnp.maximum(task.dof, 1), task.largest_variance)
+    variance = _variance(task, state)
     arrived = state.decrement <= task.tol**2 * variance + rounding(task, state)
     if task.linear:
         arrived &= state.iterations > 0  # the step is exact, so it is always worth taking
@@ -160,6 +190,12 @@ def _verdict(task: Task, state: State) -> Array:
     status = jnp.where(stuck, int(Status.STALLED), status)
     converged = arrived | (stuck & at_noise_floor)
     return jnp.where(converged, int(Status.CONVERGED), status).astype(state.status.dtype)
+
+
+def _variance(task: Task, state: State) -> Array:
+    """The noise that distances are measured against: the residuals' own, if that is the smaller."""
+    squares = task.groups.total(state.local.system.squares()[-1])
+    return jnp.minimum(squares / jnp.maximum(task.dof, 1), task.largest_variance)
 
 
 def _cost_noise(task: Task, state: State) -> Array:

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import Normal, Triangle
+from jaxfit.core.linalg import WIDE, Normal, Triangle
 from jaxfit.core.lm import Local
 from jaxfit.core.objectives import Terms
 from jaxfit.core.points import Points
 from jaxfit.core.setup import Setup
 from jaxfit.core.sums import SUM, Tiling, add_up, fold, over_tiles
-
-# Beyond this many parameters, one sum per entry of the normal equations compiles too slowly.
-WIDE = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class Problem:
 
     def weighted(self, weight: Array) -> "Problem":
         return replace(self, points=self.points._replace(weight=weight))
+
+    def with_own(self, value: Array) -> "Problem":
+        """The problem with the objective's own parameter set to ``value``."""
+        return replace(self, values=jnp.concatenate([self.values[:-1], value[None]]))
 
     def inward(self, values: Array) -> Array:
         """The solver's coordinates for values of the free parameters."""
@@ -69,6 +71,7 @@ class Problem:
         stretch = _with_residual(stretch)
         linearize = partial(self._each_point, self._rows, values)
         if self.setup.sturdy:
+            linearize = partial(self._carefully, values)
             cost, probe, matrix = self._accumulate(
                 linearize, lambda m, r: Triangle(m).including(r)[0]
             )
@@ -79,28 +82,34 @@ class Problem:
             cost, probe, matrix = self._add_products(linearize)
         return Local(cost, Normal(matrix * stretch * stretch[:, None]), ~jnp.isfinite(probe))
 
+    def _carefully(self, values: Array, tile: Points) -> tuple[Array, list, Array]:
+        """The rows, with differences standing in for any derivative that is not finite."""
+        found = self._each_point(self._rows, values, tile)
+        mend = partial(self._each_point, partial(self._rows, differences=True), values, tile)
+        return lax.cond(jnp.isfinite(found[2].sum()), lambda: found, mend)
+
     def _add_products(self, linearize: Callable) -> tuple[Array, Array, Array]:
         size = len(self.setup.free) + 1
         pairs = [(i, j) for i in range(size) for j in range(i + 1)]
         plain = self.setup.objective.cost_is_squares
 
         def products(tile: Points) -> list[Array]:
-            cost, rows, probe = linearize(tile)
-            entries = [add_up(jnp.stack([row[i] * row[j] for row in rows])) for i, j in pairs]
+            cost, rows, probe = self.tiling.routine(linearize)(tile)
+            entries = [reduce(lax.add, [row[i] * row[j] for row in rows]) for i, j in pairs]
             return [*entries, probe] if plain else [*entries, probe, cost]
 
         reductions = [SUM] * (len(pairs) + (1 if plain else 2))
         sums = fold(products, reductions, self.points, self.count, self.tiling)
-        index = [[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)]
-        matrix = jnp.stack([jnp.stack([sums[entry] for entry in line]) for line in index])
+        entries = [sums[pairs.index((max(i, j), min(i, j)))] for i, j in np.ndindex(size, size)]
+        matrix = self.tiling.routine(jnp.concatenate)(entries).reshape(size, size, -1)
         return sums[-2 if plain else -1], sums[len(pairs)], matrix
 
     def _accumulate(self, linearize: Callable, include: Callable) -> tuple[Array, Array, Array]:
         def update(totals: tuple, tile: Points) -> tuple:
             cost, rows, probe = linearize(tile)
             return (
-                totals[0] + cost.sum(0),
-                totals[1] + probe.sum(0),
+                totals[0] + add_up(cost),
+                totals[1] + add_up(probe),
                 include(totals[2], _stack(rows)),
             )
 
@@ -134,7 +143,9 @@ class Problem:
         point = objective.locate(*bound, point)
         return objective.terms(objective.outputs(*bound, point), point)
 
-    def _rows(self, free: Any, fixed: list[Array], point: Points) -> tuple[Array, list, Array]:
+    def _rows(
+        self, free: Any, fixed: list[Array], point: Points, differences: bool = False
+    ) -> tuple[Array, list, Array]:
         """A point's cost, its [J r] for each output, and a sum that is finite if all of J was."""
         objective = self.setup.objective
         point = objective.locate(*self._bind(free, fixed), point)
@@ -148,7 +159,7 @@ class Problem:
         # Autodiff gives NaN where a term has saturated, as a Hill curve does at dose zero. Zero is
         # nearly always the true derivative there, and the sturdy pass makes sure.
         spare = jax.tree.map(jnp.zeros_like, jacobians)
-        if self.setup.sturdy:
+        if differences:
             spare = _differences(outputs, free)
         jacobians = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), jacobians, spare)
         rows = [

@@ -15,7 +15,7 @@ def robust_scale(misfit: Array, counted: Array, groups: Groups) -> Array:
     size = jnp.where(counted, size / jnp.where(top > 0, top, 1), jnp.inf)
 
     def count(flags: Array) -> Array:
-        return groups.total(jnp.ones(len(flags), jnp.float32) @ flags.astype(jnp.float32))
+        return groups.total(flags.sum(0, dtype=jnp.int32))
 
     # Positive floats sort as their bits do, so the median can be found a bit at a time, by
     # counting. Unlike a sort, that runs across lanes in vectors and pools a group.

@@ -43,7 +43,7 @@ class Settings(NamedTuple):
     max_iter: Any
     absolute: Any  # whether sigma is known, as opposed to estimated from the residuals
     k: Any  # the clipping threshold
-    boldness: Any  # see lm.Task
+    cautious: Any  # whether to keep steps short relative to the start
     impatience: Any  # the share of a chunk's curves that may be left for a later call
 
 

@@ -67,22 +67,27 @@ def conclude(
         chi2 = (problem.terms(state.params).misfit ** 2).sum(0)
     if isinstance(objective, Robust):
         cov, dispersion = sandwich(problem, state.params, curvature.factors)
-        lost = groups.total(jnp.where(fitted, summary.n_points, 0)) / task.dof
-        cov, dispersion = cov * lost, dispersion * lost
+        spent = groups.total(jnp.where(fitted, summary.n_points, 0)) / task.dof
+        cov, dispersion = cov * spent, dispersion * spent
     elif isinstance(objective, Family) and objective.domain[0] > -jnp.inf:
         unbounded |= separated(problem, state.params, system, at_low | at_high, settings.tol)
     unbounded = (unbounded | ~jnp.isfinite(jnp.diagonal(cov).T)) & ~pinned
     cov = _mark(cov * stretch * stretch[:, None], unbounded, pinned)
 
-    adrift = (at_low & box.own_low) | (at_high & box.own_high)
-    adrift |= problem.among(setup.scales) & (values**2 < jnp.diagonal(cov).T)
+    # A positive parameter is lost if it ran to the end of its range, or no longer has any effect.
+    positive = problem.among(setup.logarithmic) & (box.low >= 0) & ~pinned
+    lost = positive & (groups.join(system.squares()[:-1]) < 1e-6 * dispersion)
+    lost |= (at_low & box.own_low) | (at_high & box.own_high)
+    relative = jnp.diagonal(cov).T / values**2
+    adrift = lost | (problem.among(setup.scales) & (relative > 1)) | (positive & (relative > 1e3))
     undetermined = (unbounded | adrift).any(0) | (task.dof <= 0)
     converged = state.status == Status.CONVERGED
     status = jnp.where(converged & undetermined, int(Status.UNDETERMINED), state.status)
 
     # Normal equations lose twice the digits of the condition number. Half may go.
     ill = curvature.inflation > jnp.finfo(values.dtype).eps ** -0.5
-    doubtful = fitted & (~converged | ill | curvature.unbounded.any(0) | state.local.patched)
+    ill = (ill | curvature.unbounded.any(0)) & ~lost.any(0)
+    doubtful = fitted & (~converged | ill | state.local.patched)
 
     flat = jnp.full_like(chi2, jnp.nan)
     if objective.flat_is_mean:

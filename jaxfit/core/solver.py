@@ -44,25 +44,25 @@ def fit_chunk(
         logged = problem.among(setup.logarithmic) & (box.low >= 0) | problem.among(setup.signed)
         problem = replace(problem, signs=logged * jnp.sign(start))
     signs = problem.signs
+    stride = None if signs is None else jnp.where(signs != 0, _LOG_STRIDE, jnp.inf + signs)
 
     status = _first_status(bad, summary.n_points, box, groups)
     state = lm.begin(problem.inward(start), status, Triangle if setup.sturdy else Normal)
     patience = (status == lm.RUNNING).sum() * settings.impatience
 
     def task(problem: Problem, summary: Survey, status: Array) -> lm.Task:
-        stride = jnp.inf if signs is None else jnp.where(signs != 0, _LOG_STRIDE, jnp.inf)
         return lm.Task(
             problem.evaluate,
             groups,
             problem.inward(box.low),
             problem.inward(box.high),
-            jnp.broadcast_to(stride, start.shape).astype(start.dtype),
+            stride,
             _degrees_of_freedom(summary.n_points, status < Status.NONFINITE, box, groups),
             jnp.where(status < Status.NONFINITE, summary.magnitude, 0),
             jnp.where(settings.absolute, 1, jnp.inf).astype(start.dtype),
             settings.tol,
             settings.max_iter,
-            settings.boldness,
+            settings.cautious,
             setup.linear,
             setup.damped,
         )
@@ -120,9 +120,7 @@ def _with_first_scatter(problem: Problem, summary: Survey) -> Problem:
     ):
         variance = problem.groups.largest(variance)
     given = problem.values[-1]
-    return replace(
-        problem, values=problem.values.at[-1].set(jnp.where(given >= 0, given, variance))
-    )
+    return problem.with_own(jnp.where(given >= 0, given, variance))
 
 
 def _first_status(bad: Array, n_points: Array, box: Box, groups: Groups) -> Array:
@@ -211,7 +209,7 @@ def _rescale(
         return jnp.fmax(LOSSES[objective.loss].tuning * spread, groups.largest(smallest))
 
     def scaled(scale: Array) -> Problem:
-        return replace(problem, values=problem.values.at[-1].set(scale))
+        return problem.with_own(scale)
 
     def refit(state: lm.State, weighting: tuple[Array, Array], patience: Array) -> tuple:
         scale, rounds = weighting

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxfit.core import clipping
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import eliminate
+from jaxfit.core.linalg import solve
 from jaxfit.core.objectives import Squares
 from jaxfit.core.points import Points
 from jaxfit.core.problem import Problem
@@ -45,10 +45,9 @@ def find_starts(
     if setup.clip and not guess.anchors:
         points = without(points, clipping.suspect(points, summary, len(setup.free)))
     box = bounds(setup._replace(shared=0), chunk, summary, Groups())
-    free = jnp.array(setup.free)
     given = ~jnp.isnan(chunk.start)
-    low = jnp.where(given, chunk.start, chunk.start.at[free].set(box.low))
-    high = jnp.where(given, chunk.start, chunk.start.at[free].set(box.high))
+    low = jnp.where(given, chunk.start, _placed(box.low, setup.free, chunk.start))
+    high = jnp.where(given, chunk.start, _placed(box.high, setup.free, chunk.start))
 
     seen = points if guess.weighted else _stretched(points)
     propose = jax.vmap(lambda *curve: _on_grid(guess.propose(*curve)), in_axes=-1, out_axes=-1)
@@ -85,7 +84,21 @@ def find_starts(
         margin = 0.02 * jnp.minimum(summary.mean - floor, ceiling - summary.mean) + 1e-9
         level = jnp.array([i in guess.levels for i in range(len(low))])[:, None] & ~given
         starts = jnp.where(level, jnp.clip(starts, floor + margin, ceiling - margin), starts)
-    return jnp.take_along_axis(starts, costs.argsort(0)[:, None], 0)
+    return _in_order(starts, costs)
+
+
+def _in_order(starts: Array, costs: Array) -> Array:
+    """Sorted by counting who is ahead, as there are few and a routine cannot sort."""
+    place = jnp.arange(len(costs))[:, None]
+    ahead = (costs < costs[:, None]) | ((costs == costs[:, None]) & (place < place[:, None]))
+    chosen = ahead.sum(1) == place[:, None]
+    return jnp.where(chosen[:, :, None], starts, 0).sum(1)
+
+
+def _placed(rows: Array, indices: tuple[int, ...], into: Array) -> Array:
+    return jnp.stack(
+        [rows[indices.index(i)] if i in indices else into[i] for i in range(len(into))]
+    )
 
 
 def _solve_linear(problem: Problem, node: Array, low: Array, high: Array) -> tuple[Array, Array]:
@@ -101,10 +114,11 @@ def _solve_linear(problem: Problem, node: Array, low: Array, high: Array) -> tup
     cost, system, _ = problem.evaluate(params)
     room = pick(low) - params, pick(high) - params
     everywhere, no_radius = jnp.isfinite(cost), jnp.full_like(cost, jnp.inf)
-    undamped = eliminate(system, groups, held)
-    step = constrained_step(system, groups, undamped, held, room, 0 * params, no_radius, everywhere)
-    rows = [node[i] + step[linear.index(i)] if i in linear else node[i] for i in range(len(node))]
-    return cost - system.gain(step), jnp.stack(rows)
+    undamped = solve(system, groups, held)
+    step = constrained_step(
+        system, groups, undamped, held, 0 * params, room, 0 * params, no_radius, everywhere
+    )
+    return cost - system.gain(step), _placed(params + step, linear, node)
 
 
 def _on_grid(candidates: dict[int, Any]) -> dict[int, Array]:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import Factors, System, eliminate
+from jaxfit.core.linalg import Factors, System, solve
 
 
 class _Search(NamedTuple):
@@ -21,8 +22,9 @@ class _Search(NamedTuple):
 def constrained_step(
     system: System,
     groups: Groups,
-    undamped: Factors,
+    undamped: Factors | Cholesky,
     held: Array,
+    drag: Array,
     room: tuple[Array, Array],
     scale: Array,
     radius: Array,
@@ -34,7 +36,7 @@ def constrained_step(
     cutting its move short would leave them compensating for a move that it did not make.
     """
 
-    def review(search: _Search, factors: Factors) -> _Search:
+    def review(search: _Search, factors: Factors | Cholesky) -> _Search:
         step = jnp.where(search.open, factors.step, search.step)
         pull = jnp.where(search.held, 0, scale**2 * step)
         length = jnp.sqrt(groups.dot(pull, step))
@@ -57,8 +59,8 @@ def constrained_step(
         )
 
     def solve_again(search: _Search) -> _Search:
-        damping = search.damping * scale**2
-        return review(search, eliminate(system, groups, search.held, damping, search.shift))
+        damping = drag + search.damping * scale**2
+        return review(search, solve(system, groups, search.held, damping, search.shift))
 
     zeros = jnp.zeros_like(scale)
     search = review(_Search(zeros, zeros[0], held, zeros, active, jnp.int32(0)), undamped)

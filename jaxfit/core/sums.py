@@ -1,11 +1,14 @@
 """Reductions over each curve's points, in the form that the back end runs fastest."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxfit.core.routines import routine
 
 
 class Reduction(NamedTuple):
@@ -19,14 +22,17 @@ MAX = Reduction(lax.max, -jnp.inf)
 
 
 class Tiling(NamedTuple):
-    """How a chunk's points are walked: ``rows`` at a time, and how the terms are added up.
+    """How a chunk's points are walked: ``rows`` at a time, and how their terms are added up.
 
-    ``carried`` keeps a running total per row, ``joint`` reduces all terms of a tile in one loop,
-    and ``separate`` reduces each by itself.
+    ``native`` adds row to row inside one machine-code routine, which is fastest on a CPU. ``joint``
+    reduces all of a tile's terms in one loop, and ``separate`` reduces each by itself.
     """
 
     rows: int
-    style: Literal["carried", "joint", "separate"]
+    style: Literal["native", "joint", "separate"]
+
+    def routine(self, function: Callable) -> Callable:
+        return routine(function) if self.style == "native" else function
 
 
 def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: int) -> Any:
@@ -38,8 +44,10 @@ def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: in
         return update(initial, data)
 
     def visit(index: Array, carry: Any) -> Any:
-        tile = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * rows, rows), data)
-        return update(carry, tile)
+        def cut(array: Array) -> Array:
+            return lax.dynamic_slice_in_dim(array, index * rows, rows, allow_negative_indices=False)
+
+        return update(carry, jax.tree.map(cut, data))
 
     return lax.fori_loop(0, (count + rows - 1) // rows, visit, initial)
 
@@ -50,39 +58,32 @@ def fold(
     data: Any,
     count: Array,
     tiling: Tiling,
-) -> Array:
-    """Reduce each of the ``(rows, C)`` arrays that ``terms(tile)`` gives, to one row each."""
+) -> list[Array]:
+    """Reduce each of the ``(rows, C)`` arrays that ``terms(tile)`` gives, to ``(C,)``."""
     sample = jax.tree.leaves(data)[0]
-    lanes = sample.shape[-1]
     neutrals = [jnp.array(each.neutral, sample.dtype) for each in reductions]
 
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
 
-    def reduce(values: Sequence[Array]) -> list[Array]:
+    def update(totals: list[Array], tile: Any) -> list[Array]:
+        values = list(terms(tile))
         if tiling.style == "joint":
-            return lax.reduce(list(values), neutrals, combine, (0,))
-        pairs = zip(values, reductions, strict=True)
-        return [lax.reduce(v, each.neutral, each.combine, (0,)) for v, each in pairs]
+            return combine(totals, lax.reduce(values, neutrals, combine, (0,)))
+        if tiling.style == "separate":
+            pairs = zip(values, reductions, strict=True)
+            return combine(totals, [lax.reduce(v, r.neutral, r.combine, (0,)) for v, r in pairs])
+        for row in range(tiling.rows):
+            totals = combine(totals, [lax.index_in_dim(v, row, keepdims=False) for v in values])
+        return totals
 
-    if tiling.style == "carried":
-        totals = [jnp.full((tiling.rows, lanes), neutral) for neutral in neutrals]
-        totals = over_tiles(
-            lambda totals, tile: combine(totals, terms(tile)), totals, data, count, tiling.rows
-        )
-        return jnp.stack(reduce(totals))
-    return over_tiles(
-        lambda totals, tile: jnp.stack(combine(list(totals), reduce(terms(tile)))),
-        jnp.stack([jnp.full(lanes, neutral) for neutral in neutrals]),
-        data,
-        count,
-        tiling.rows,
-    )
+    totals = [lax.broadcast(neutral, sample.shape[-1:]) for neutral in neutrals]
+    return tiling.routine(lambda: over_tiles(update, totals, data, count, tiling.rows))()
 
 
-def add_up(values: Array, axis: int = 0) -> Array:
+def add_up(values: Array, axis: int = 0, combine: Callable = lax.add) -> Array:
     """A sum along a short axis. Written out, it vectorises over lanes and fuses with its inputs."""
-    if values.shape[axis] > 12:
-        return values.sum(axis)
-    first, *rest = jnp.unstack(values, axis=axis)
-    return sum(rest, first)
+    if values.shape[axis] > 20:
+        return {lax.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}[combine](values, axis)
+    parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
+    return reduce(combine, parts)

@@ -20,6 +20,7 @@ class Survey(NamedTuple):
     x_max: Array
     x_min_positive: Array  # where a logarithmic axis begins
     mean: Array
+    y_size: Array  # the root mean square
     magnitude: Array  # Σ (y/sigma)²
 
 
@@ -52,7 +53,15 @@ def survey(points: Points, count: Array, tiling: Tiling) -> Survey:
 
     sums = fold(terms, [SUM, MIN, MAX, MIN, SUM, SUM, SUM], points, count, tiling)
     n_points, x_min, x_max, x_min_positive, weight, moment, magnitude = sums
-    return Survey(n_points, x_min, x_max, x_min_positive, moment / weight, magnitude)
+    return Survey(
+        n_points,
+        x_min,
+        x_max,
+        x_min_positive,
+        moment / weight,
+        jnp.sqrt(magnitude / weight),
+        magnitude,
+    )
 
 
 def flat_cost(

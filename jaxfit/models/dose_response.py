@@ -78,7 +78,10 @@ def _guess_logistic5(dose: Array, y: Array) -> dict[str, Array]:
 
 
 def _limits(survey: Survey) -> dict[str, tuple]:
-    return {"ec50": concentrations(survey), "slope": _SLOPES}
+    # A curve that never levels off would otherwise chase its plateau out for ever.
+    reach = 100 * jnp.where(survey.y_size > 0, survey.y_size, jnp.inf)
+    plateaus = dict.fromkeys(("e0", "einf"), (-reach, reach))
+    return {**plateaus, "ec50": concentrations(survey), "slope": _SLOPES}
 
 
 _COMMON = {

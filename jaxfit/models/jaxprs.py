@@ -1,10 +1,12 @@
 """Questions about a model that its jaxpr answers, so that the user need not."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxfit.core.routines import equations
 
 _REARRANGING = {
     *("broadcast_in_dim", "concatenate", "stack", "unstack", "split", "slice", "squeeze"),
@@ -62,7 +64,14 @@ def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
 
 def keeps_points_apart(jaxpr: Any, size: int) -> bool:
     """Whether no value ever passes along the axis of length ``size``, which no other axis has."""
-    return all(_keeps_axis(eqn, size) for eqn in _equations(getattr(jaxpr, "jaxpr", jaxpr)))
+    return all(_keeps_axis(eqn, size) for eqn in equations(getattr(jaxpr, "jaxpr", jaxpr)))
+
+
+def is_elementwise(jaxpr: Any, size: int) -> bool:
+    """Whether every array that runs along the points has no other axis."""
+    results = (var for eqn in equations(getattr(jaxpr, "jaxpr", jaxpr)) for var in eqn.outvars)
+    shapes = {getattr(var.aval, "shape", ()) for var in results}
+    return all(len(shape) == 1 for shape in shapes if size in shape)
 
 
 def degrees(jaxpr: Any, inputs: list[int]) -> list[int]:
@@ -92,13 +101,6 @@ def degrees(jaxpr: Any, inputs: list[int]) -> list[int]:
 def _is_rule(key: str) -> bool:
     """Custom derivatives are held as functions that are new with each trace."""
     return key.endswith(("_thunk", "_fun", "bwd", "out_trees"))
-
-
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
 
 
 def _keeps_axis(eqn: JaxprEqn, size: int) -> bool:

@@ -33,9 +33,10 @@ class Traced:
         return self.digest
 
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Array:
-        x = [column[None] if self.pointwise else column for column in jax.tree.leaves(x)]
+        inputs = zip(jax.tree.leaves(x), self.jaxpr.invars, strict=False)
+        x = [column.reshape(var.aval.shape) for column, var in inputs]
         (y,) = jax.core.eval_jaxpr(self.jaxpr, constants, *x, *params)
-        return y[0] if self.pointwise else y
+        return y.reshape(()) if self.pointwise else y
 
     @lru_cache(maxsize=256)  # noqa: B019
     def is_linear(self, free: tuple[int, ...], parameters: int) -> bool:
@@ -51,43 +52,45 @@ class Tracer:
     name: str = field(compare=False)
     point: Any  # a ShapeDtypeStruct, or a tuple of them
     parameters: int
+    trusted: bool = False  # known to work on a bare point
 
     def pointwise(self) -> tuple[Traced, list] | None:
         """The model of one point and its constants, or None if points affect each other."""
-        try:
-            probe = self._trace(_PROBES[0])
-        except (TypeError, ValueError, IndexError, AssertionError):
-            return None  # it may hold an array as long as the curve; `whole` reports other faults
+        probe = self._attempt(_PROBES[:1])
+        if probe is None:
+            return None
         traced = _analyse(_Keyed(jaxprs.signature(probe), probe, self))
         return traced and (traced, list(probe.consts))
 
     def whole(self, length: int) -> tuple[Traced, list]:
         """The model of a curve of this length, and its constants."""
-        closed = self._trace(length)
+        closed = self._trace((length,))
         return _wrap(closed, pointwise=False), list(closed.consts)
 
-    def _trace(self, length: int) -> Any:
+    def _attempt(self, points: tuple[int, ...]) -> Any:
+        try:
+            return self._trace(points)
+        except (TypeError, ValueError, IndexError, AssertionError):
+            return None  # it may hold an array as long as the curve; `whole` reports other faults
+
+    def _trace(self, points: tuple[int, ...]) -> Any:
         dtype = jax.tree.leaves(self.point)[0].dtype
 
         def model(x: Any, *params: Array) -> Array:
             y = self.function(x, *params)
-            if (
-                isinstance(y, tuple | list)
-                or y is None
-                or jnp.shape(y) not in ((), (1,), (length,))
-            ):
+            if isinstance(y, tuple | list) or y is None or jnp.shape(y) not in ((), (1,), points):
                 shape = f"shape {jnp.shape(y)}" if hasattr(y, "shape") else type(y).__name__
                 raise ValueError(
-                    f"The model {self.name} must return one value for each of the {length} points, "
+                    f"The model {self.name} must return one value for each point of x, of shape {points}, "
                     f"but it returned {shape}."
                 )
             if jnp.iscomplexobj(y):
                 raise TypeError(f"The model {self.name} returns complex values, but y is real.")
-            if jnp.shape(y) == (length,) and y.dtype == dtype:
+            if jnp.shape(y) == points and y.dtype == dtype:
                 return y
-            return jnp.broadcast_to(y, length).astype(dtype)
+            return jnp.broadcast_to(jnp.squeeze(y), points).astype(dtype)
 
-        x = jax.tree.map(lambda p: jax.ShapeDtypeStruct((length, *p.shape), dtype), self.point)
+        x = jax.tree.map(lambda p: jax.ShapeDtypeStruct((*points, *p.shape), dtype), self.point)
         with explaining(f"The model {self.name}"):
             return jax.make_jaxpr(model)(x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)
 
@@ -143,9 +146,11 @@ def _analyse(probe: _Keyed) -> Traced | None:
     if any(_PROBES[0] in np.shape(const) for const in probe.closed.consts):
         return None
     # A model that reads len(x) has other numbers in it at another length.
-    try:
-        other, single = probe.tracer._trace(_PROBES[1]), probe.tracer._trace(1)
-    except (TypeError, ValueError, IndexError, AssertionError):
+    other = probe.tracer._attempt(_PROBES[1:])
+    # XLA vectorises best with no axis of length one left over, so take a bare point if it will do.
+    bare = jaxprs.is_elementwise(probe.closed, _PROBES[0]) or probe.tracer.trusted
+    single = (bare and probe.tracer._attempt(())) or probe.tracer._attempt((1,))
+    if not (other and single):
         return None
     same = jaxprs.signature(probe.closed, shapes=False) == jaxprs.signature(other, shapes=False)
     same &= list(map(_describe, probe.closed.consts)) == list(map(_describe, single.consts))

@@ -1,0 +1,62 @@
+"""The three standard workloads. Each model is written as a user would, for either array library."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Workload(NamedTuple):
+    model: Callable  # takes numpy or jax.numpy, and gives the function
+    x: np.ndarray
+    y: np.ndarray
+    sigma: np.ndarray
+    p0: list[float]
+
+
+def simulate(model, x, truth, noise, p0, random):
+    sigma = noise * random.uniform(0.7, 1.3, x.shape)
+    y = model(np)(x, *(value[:, None] for value in truth)) + sigma * random.normal(size=x.shape)
+    return Workload(model, x, y, sigma, p0)
+
+
+def uniform(random, curves, *ranges):
+    return [random.uniform(low, high, curves) for low, high in ranges]
+
+
+def binding(curves, seed=0):
+    def model(xp):
+        return lambda ligand, k1: k1 * ligand / (1 + k1 * ligand)
+
+    random = np.random.default_rng(seed)
+    x = np.tile(np.logspace(-3, 2, 18), (curves, 1))
+    return simulate(model, x, [10 ** random.uniform(-1, 1, curves)], 0.03, [1.0], random)
+
+
+def logistic(curves, seed=0):
+    def model(xp):
+        def function(log_dose, bottom, top, log_ec50, slope):
+            return bottom + (top - bottom) / (1 + 10 ** ((log_ec50 - log_dose) * slope))
+
+        return function
+
+    random = np.random.default_rng(seed)
+    x = np.tile(np.linspace(-9, -4, 24), (curves, 1))
+    truth = uniform(random, curves, (-5, 10), (80, 110), (-7.5, -5.5), (0.7, 2))
+    return simulate(model, x, truth, 4, [0.0, 100.0, -6.5, 1.0], random)
+
+
+def bazin(curves, seed=0, points=100):
+    def model(xp):
+        def function(t, amplitude, baseline, t0, rise, fall):
+            return baseline + amplitude * xp.exp((t0 - t) / fall) / (1 + xp.exp((t0 - t) / rise))
+
+        return function
+
+    random = np.random.default_rng(seed)
+    x = np.sort(random.uniform(-30, 120, (curves, points)))
+    truth = uniform(random, curves, (200, 1000), (-10, 10), (-5, 5), (2, 6), (15, 45))
+    return simulate(model, x, truth, 15, [500.0, 0.0, 0.0, 4.0, 30.0], random)
+
+
+STANDARD = {"binding": binding, "logistic": logistic, "Bazin": bazin}
