@@ -41,7 +41,7 @@ def _deal(
 
     That is one pass. A sort that kept each curve's points in order took over twice as long.
     """
-    piles = [database.scratch_file(".arrows") for _ in starts]
+    piles = [database.scratch_file() for _ in starts]
     for pile in piles:
         pile.write_bytes(reader.schema.serialize())
     pile_of_rank = np.repeat(np.arange(len(starts)), np.diff([*starts, starts[-1] + 1]))

@@ -5,21 +5,27 @@ from collections.abc import Callable
 
 from jaxfit.catalog.database import Database, literal
 from jaxfit.catalog.request import Reading
+from jaxfit.catalog.wide import is_number
 
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "--")
 _THOUSANDS = r"[+-]?[1-9]\d{0,2},\d{3}"
 
 
-def as_number(cell: str, reading: Reading, type: str = "DOUBLE") -> str:
+def as_number(cell: str, type: str = "DOUBLE") -> str:
     """SQL for a cell's value. It can be trusted once `check_numbers` has passed the column."""
-    value = f"try_cast(replace({cell}, ',', '.') AS {type})"
-    return f"if({_is_missing(cell, reading)}, NULL, {value})" if reading.missing else value
+    return f"try_cast(replace({cell}, ',', '.') AS {type})"
+
+
+def unmarked(number: str, reading: Reading) -> str:
+    """SQL for a number, or null if it is one that the user's marks call missing, such as -99."""
+    marks = ", ".join(mark.replace(",", ".") for mark in reading.missing if is_number(mark))
+    return f"if({number} IN ({marks}), NULL, {number})" if marks else number
 
 
 def infer_type(database: Database, rows: str, cell: str, reading: Reading) -> str:
     """The type that a column's cells spell, going by most of them."""
     [(cells, numbers, integers, truths)] = database.rows(f"""
-        SELECT count(*), count({as_number(cell, reading)}),
+        SELECT count(*), count({as_number(cell)}),
             count(*) FILTER (regexp_full_match(trim({cell}), '[+-]?\\d{{1,38}}')),
             count(*) FILTER (lower(trim({cell})) IN ('true', 'false'))
         FROM ({rows}) WHERE NOT {_is_missing(cell, reading)}""")
@@ -53,7 +59,7 @@ def check_numbers(
         return None
 
     def unreadable(cell: str) -> str:
-        return f"if({as_number(cell, reading)} IS NULL, NOT {_is_missing(cell, reading)}, false)"
+        return f"if({as_number(cell)} IS NULL, NOT {_is_missing(cell, reading)}, false)"
 
     def has(mark: str) -> Callable[[str], str]:
         return lambda cell: (

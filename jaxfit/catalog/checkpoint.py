@@ -37,10 +37,11 @@ class Checkpoint:
 
     @property
     def done(self) -> set[int]:
-        return {int(path.name.split(".")[1]) for path in self._parts("done")}
+        return {int(path.name.rpartition("-")[2]) for path in self._parts("done")}
 
     def save(self, index: int, batches: list[dict[str, pa.Table]]) -> None:
         """Keep a part, whose batches each have a table of every kind."""
+        self._path(index, "done").unlink(missing_ok=True)
         for kind in batches[0] if batches else ():
             table = pa.concat_tables(batch[kind] for batch in batches)
             with pa.ipc.new_file(str(self._path(index, kind)), table.schema) as writer:
@@ -60,10 +61,10 @@ class Checkpoint:
         shutil.rmtree(self.folder)
 
     def _path(self, index: int, kind: str) -> Path:
-        return self.folder / f"{self._mark}.{index:09}.{kind}"
+        return self.folder / f"{self._mark}-{kind}-{index:09}"
 
     def _parts(self, kind: str) -> list[Path]:
-        return sorted(self.folder.glob(f"{self._mark}.*.{kind}"))
+        return sorted(self.folder.glob(f"{self._mark}-{kind}-*"))
 
 
 def _schema(path: Path) -> pa.Schema:

@@ -31,9 +31,7 @@ class Condition:
             textual = any(node["literal"]["kind"] == "STRING" for node in constants)
             for node in _nodes(comparison, "COLUMN_REF"):
                 node["column_names"] = [alias(_name(node), textual)]
-        query = _parse("0")
-        query["statements"][0]["node"]["select_list"] = [tree]
-        return _call("json_deserialize_sql", json.dumps(query)).removeprefix("SELECT ")
+        return _call("json_deserialize_sql", json.dumps(_select(tree))).removeprefix("SELECT ")
 
 
 def parse_where(where: str) -> list[Condition]:
@@ -43,12 +41,17 @@ def parse_where(where: str) -> list[Condition]:
     if query["error"]:
         raise ValueError(f"The filter {where!r} is not understood: {query['error_message']}.")
     # Whatever else parses after SELECT, such as a second statement, would be ignored or run.
-    statement, *more = query["statements"]
-    tree, *others = statement["node"].get("select_list", [{}, {}])
-    if more or others or tree["alias"] or any(_nodes(tree, "SUBQUERY")):
+    tree = query["statements"][0]["node"].get("select_list", [None])[0]
+    if query != _select(tree) or any(_nodes(tree, "SUBQUERY")):
         raise ValueError(f"The filter {where!r} must be one expression. Join terms with AND.")
     terms = tree["children"] if tree["type"] == "CONJUNCTION_AND" else [tree]
     return [Condition(term) for term in terms]
+
+
+def _select(tree: Node) -> Node:
+    query = _parse("0")
+    query["statements"][0]["node"]["select_list"] = [tree]
+    return query
 
 
 def _parse(expression: str) -> Node:

@@ -27,8 +27,9 @@ class Database:
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         return self.connection.sql(query).fetchall()
 
-    def scratch_file(self, suffix: str = ".parquet") -> Path:
-        return self.folder / f"{next(_serial)}{suffix}"
+    def scratch_file(self) -> Path:
+        """A new name, with no extension, so that a search for inputs never finds it."""
+        return self.folder / str(next(_serial))
 
 
 @contextmanager
@@ -49,6 +50,10 @@ def open_database(scratch: Path | None = None) -> Iterator[Database]:
                 yield Database(connection, Path(folder))
         except duckdb.Error as error:
             raise ValueError(f"The table cannot be read. {cause(error)}") from error
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
 
 
 def cause(error: duckdb.Error) -> str:

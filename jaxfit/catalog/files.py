@@ -109,9 +109,9 @@ def _counting_order(path: Path) -> tuple[str, Path]:
 
 
 def _is_bookkeeping(path: Path) -> bool:
-    """Hidden files, Excel's locks, read-me files, and what Spark leaves under `_temporary`."""
+    """Hidden files, Excel's locks, Spark's drafts, read-me files and HATS's sample of rows."""
     hidden = any(part.startswith((".", "~$", "_temporary")) for part in path.parts)
-    return hidden or path.stem.lower() == "readme"
+    return hidden or path.stem.lower() in ("readme", "data_thumbnail")
 
 
 def _fixed_folder(entry: Path) -> Path:

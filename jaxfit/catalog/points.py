@@ -37,7 +37,8 @@ class Points:
         for column in [*self._keys.values(), *self._numbers.values(), *self._filtered.values()]:
             self._aliases.setdefault(column, f"v{len(self._aliases)}")
         outer = ", ".join(f"{column.sql} AS {alias}" for column, alias in self._aliases.items())
-        self.rows = f"SELECT position, {outer} FROM ({source.sql})"
+        rows = source.with_empty_files(database) if FILENAME in self._keys else source.sql
+        self.rows = f"SELECT position, {outer} FROM ({rows})"
         self.keys = list(self._keys)
         if self._depth:  # DuckDB holds 2,048 rows at a time, however long their curves are
             database.connection.execute("RESET memory_limit")
@@ -137,9 +138,8 @@ class Points:
             raise ValueError(
                 f"Column {column.names[0]!r} is of type {column.type}. Convert it to numbers."
             )
-        if column.is_text:
-            return cells.as_number(f"{alias}::VARCHAR", self._request.reading)
-        return f"{alias}::DOUBLE"
+        number = cells.as_number(f"{alias}::VARCHAR") if column.is_text else alias
+        return f"{cells.unmarked(number, self._request.reading)}::DOUBLE"
 
     def _filters(self) -> tuple[str, str]:
         """The terms of `where` that choose curves, and those that choose points within them."""
@@ -170,7 +170,7 @@ class Points:
         if column.is_text and not with_text:
             type = cells.infer_type(self._database, self._flat(self.rows), sql, reading).lower()
             if type != "varchar":
-                sql = cells.as_number(sql, reading, type)
+                sql = cells.as_number(sql, type)
             if type == "double":
                 self._compared_as_numbers.append(column)
         if type in _FLOATS:

@@ -1,7 +1,7 @@
 """Take a table through a job in parts, here or on a cluster."""
 
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Catalog:
         else:
             total = len(self.plan.starts)
             tasks = (partial(_run_batch, curves, work) for curves in self.batches())
-        with closing(_read_ahead(tasks)) as ready:
+        with closing(_read_ahead(tasks, self.database.connection.interrupt)) as ready:
             left = (
                 (i, task)
                 for i, task in enumerate(_counted(ready, total, progress))
@@ -93,14 +93,18 @@ def _run_file(job: Job, file: Files, work: Callable[[Curves], T]) -> list[T]:
         return [made for _, part in catalog.run(work, progress=False) for made in part]
 
 
-def _read_ahead(items: Iterable[T]) -> Any:
+def _read_ahead(items: Iterable[T], interrupt: Callable[[], Any]) -> Generator[T, None, None]:
     """Prepare the next item while the caller works on this one."""
     remaining = iter(items)
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, remaining, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, remaining, None)
-            yield item
+        try:
+            while (item := coming.result()) is not None:
+                coming = reader.submit(next, remaining, None)
+                yield item
+        finally:
+            if not coming.done():  # Ctrl-C should not wait for a shuffle to end
+                interrupt()
 
 
 def _counted(items: Iterable[T], total: int, progress: bool | None) -> Iterable[T]:

@@ -1,6 +1,7 @@
 """`fit_to_file`: a catalog in, a file of fits out, with no more than a batch in memory."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -83,15 +84,16 @@ def fit_to_file(
         "the use of Dask": bool(client),
     }
     checkpoint = Checkpoint(Path(f"{output}.partial"), run, resume)
+    done = checkpoint.done
+    if done and on_result:
+        warnings.warn(
+            "A report or summary needs every fit, so the finished parts are fitted again.",
+            stacklevel=2,
+        )
+        done = set()
     try:
-        if on_result and checkpoint.done:
-            raise ValueError(
-                "A report or summary needs every fit, so it cannot join a resumed run."
-            )
         with open_catalog(job, files or table, checkpoint.scratch) as catalog:
-            for index, made in catalog.run(
-                partial(tabulation, job), client, progress, checkpoint.done
-            ):
+            for index, made in catalog.run(partial(tabulation, job), client, progress, done):
                 checkpoint.save(index, [tables for tables, _ in made])
                 if on_result:
                     for _, result in made:

@@ -1,5 +1,6 @@
 """The `jaxfit` command. Nothing heavy is imported until the arguments have been read."""
 
+import gc
 import os
 import sys
 import traceback
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            import_module(f"jaxfit.cli.{arguments.command}").run(arguments)
+            _load(arguments.command, own_process=argv is None).run(arguments)
     except BrokenPipeError:  # as in `jaxfit fit ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -35,6 +36,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"jaxfit: error: {place}{error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _load(command: str, own_process: bool) -> Any:
+    if not own_process:
+        return import_module(f"jaxfit.cli.{command}")
+    # Imports make many objects and no garbage. Searching them, now and at exit, is time lost.
+    gc.disable()
+    module = import_module(f"jaxfit.cli.{command}")
+    gc.freeze()
+    gc.enable()
+    return module
 
 
 def _place_in_model(error: BaseException, model: str) -> str:

@@ -129,12 +129,27 @@ def test_a_filter_on_keys_chooses_curves_and_any_other_only_points(read):
         ('id == "a"', "single quotes"),
         ("id + 1 > 2", "cannot be applied"),
         ("true); SELECT (1", "one expression"),
+        ("true) WHERE (false", "one expression"),
         ("x in (select 1)", "one expression"),
     ],
 )
 def test_a_bad_filter(read, where, message):
     with pytest.raises(ValueError, match=message):
         read(LONG, where=where)
+
+
+def test_a_number_can_mark_a_missing_value(read):
+    table = {"x": [1, 2, 3], "y": np.float32([99.9, 4, -99])}
+    assert read(table, missing=[99.9, "-99"]) == {(): [(2, 4)]}
+
+
+def test_a_hats_folder_is_read_without_its_maps_and_samples(read, tmp_path):
+    (tmp_path / "dataset/Norder=0").mkdir(parents=True)
+    for name in ("hats.properties", "partition_info.csv", "skymap.fits"):
+        (tmp_path / name).touch()
+    for name in ("Norder=0/Npix=1.parquet", "data_thumbnail.parquet"):
+        pq.write_table(pa.table(LONG), tmp_path / "dataset" / name)
+    assert list(read(tmp_path, by="id").items()) == CURVES
 
 
 def test_dates_are_not_numbers(read):

@@ -119,6 +119,8 @@ def test_a_file_for_each_object(read, saved, tmp_path):
     }
     assert read(tmp_path / "stars", by="field") == {None: [(1, 2), (3, 4)], "02": [(5, 6)]}
     assert list(read(tmp_path / "stars" / "*.csv", by="filename")) == ["a.csv", "b.csv"]
+    saved("x,y\n", "stars/aa.csv")
+    assert list(read(tmp_path / "stars").items())[1] == ("aa.csv", [])
     saved("x,z\n1,2\n", "stars/d.csv")
     with pytest.raises(ValueError, match=r"d\.csv: Unknown column 'y'"):
         read(tmp_path / "stars")

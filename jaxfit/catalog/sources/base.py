@@ -27,6 +27,15 @@ class Source:
     """The table's own names for those columns, which therefore never enter a query."""
     files: Files | None = None
 
+    def with_empty_files(self, database: Database) -> str:
+        """The query, with a row of nulls for each file that has no rows: it is still an object."""
+        found = database.rows(f"SELECT DISTINCT position >> {ROW_BITS} FROM ({self.sql})")
+        empty = set(range(len(self.files.paths) if self.files else 0)) - {i for (i,) in found}
+        if not empty:
+            return self.sql
+        blanks = f"SELECT unnest({[index << ROW_BITS for index in empty]}) AS position"
+        return f"FROM ({self.sql}) UNION ALL BY NAME {blanks} ORDER BY position"
+
     def describe_row(self, database: Database, position: int) -> str:
         """The start of a sentence about a row, as "fits.csv: data row 12"."""
         file = position >> ROW_BITS

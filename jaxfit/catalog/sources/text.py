@@ -85,7 +85,7 @@ def _delimiters(database: Database, files: Files, request: Request) -> list[str]
     """DuckDB's choice of delimiter, and whitespace, which it does not consider."""
     if given := request.reading.delimiter:
         return [given]
-    sample = database.scratch_file(".csv")
+    sample = database.scratch_file()
     with _opened(files, 0, request.reading.encoding) as file:
         sample.write_text("".join(file.readlines(_SAMPLE_BYTES)), encoding="utf-8")
     [(delimiter,)] = database.rows(
