@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from jaxfit.batch.arrays import offsets_of
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.evaluate import per_point
 from jaxfit.bayes.density import NOISE
+from jaxfit.inference.noise import tail_of
 from jaxfit.options import check_choice
 
 if TYPE_CHECKING:
@@ -18,9 +20,8 @@ _BLOCK = 2**21  # values of the model at a time
 
 
 def tails(level: float) -> list[float]:
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
-    return [(1 - level) / 2, (1 + level) / 2]
+    tail = tail_of(level)
+    return [tail, 1 - tail]
 
 
 def band(posterior: "Posterior", x: Any, level: float, kind: str, sigma: Any) -> tuple[Any, Any]:
@@ -38,15 +39,13 @@ def curve_quantiles(
 ) -> list[Any]:
     """The quantiles at each x, over the draws. With ``sigma``, noise is added to each draw."""
     plain, own = posterior.plain, posterior.structure.own
-    curves, single = plain.points_at(x)
+    curves, single = (plain.job.curves, False) if x is None else plain.points_at(x)
     samples = {name: a.reshape(len(curves), a.shape[-1]) for name, a in posterior.samples.items()}
     count = samples[posterior.names[0]].shape[1]
     if sigma is not None:
         blank = curves.shaped(np.zeros(curves.offsets[-1]))
         sigma = Curves.read({"y": blank, "sigma": sigma}).flat()["sigma"]
         # Evenly spaced deviates, in a fixed order, add less Monte Carlo error than random ones.
-        from scipy.special import ndtri
-
         deviates = np.random.default_rng(0).permutation(ndtri((np.arange(count) + 0.5) / count))
 
     found = np.empty((len(shares), curves.offsets[-1]))

@@ -19,11 +19,12 @@ from jaxfit.batch.layout import Demands
 from jaxfit.bayes.density import Structure
 from jaxfit.bayes.target import DEMANDS, Frame, Lane, Target
 from jaxfit.core.setup import Chunk, Function
-from jaxfit.core.sums import Tiling
+from jaxfit.core.sums import Tiling, add_up
 
 _WINDOWS = 20, 40, 80, 30  # of warm-up, in draws; the last one tunes the step size alone
 _JITTER = 0.5  # the step size varies by up to e to this power, which breaks up periodic orbits
-_TREE_DEPTH = 7
+_STRIDE = 2.0  # of a jump, in standard deviations
+_TREE_DEPTH = 6
 
 
 class Effort(NamedTuple):
@@ -40,20 +41,37 @@ class Draws(NamedTuple):
     efficiency: Any = None  # of an approximation, as a proposal for importance sampling
 
 
+class _Dice(NamedTuple):
+    """One iteration's random numbers. They are made an iteration ahead, since XLA would otherwise
+    compile a copy of the generator into everything that depends on them."""
+
+    momentum: Array
+    uniform: Array
+    key: Array
+    next_key: Array
+
+    @classmethod
+    def throw(cls, key: Array, size: int) -> "_Dice":
+        keys = jax.random.split(key, 4)
+        return cls(
+            jax.random.normal(keys[0], (size,)), jax.random.uniform(keys[1], (5,)), *keys[2:]
+        )
+
+
 class _Tuning(NamedTuple):
     frame: Frame
-    position: Array  # (D, lanes)
+    position: Array  # (lanes, D)
     log_step: Array  # (C,)
-    keys: Array
+    dice: _Dice
 
 
 class Chains(NamedTuple):
     """The kernel. Its ``common`` argument is the user's priors, a seed and an ``Effort``."""
 
     structure: Structure
-    algorithm: str  # "HMC" or "NUTS"
     chains: int
     draws: int
+    algorithm: str  # "HMC" or "NUTS"
     demands: Demands = DEMANDS
 
     def __call__(
@@ -62,8 +80,9 @@ class Chains(NamedTuple):
         priors, seed, effort = common
         target = Target.of(self.structure, self.chains, function, tiling, constants, priors, chunk)
         frame = target.first_frame()
-        position = target.first_positions(frame.locate(target.modes))
-        tuning = _Tuning(frame, position, jnp.full(chunk.length.shape, -1.0), target.keys(seed))
+        position = target.first_positions(frame)
+        dice = jax.vmap(partial(_Dice.throw, size=position.shape[1]))(target.keys(seed))
+        tuning = _Tuning(frame, position, jnp.full(chunk.length.shape, -1.0), dice)
         lengths = jnp.array([*_WINDOWS, self.draws])
 
         # Warm-up and sampling are turns of one loop, so that the transition is compiled once.
@@ -80,10 +99,10 @@ class Chains(NamedTuple):
             )
 
         path = jnp.zeros((max(*_WINDOWS, self.draws), *position.shape))
-        start = tuning, path, jnp.zeros(position.shape[-1])
+        start = tuning, path, jnp.zeros(len(position))
         tuning, path, divergences = lax.fori_loop(0, len(lengths), window, start)
         values, probability = target.report(tuning.frame, path[: self.draws])
-        return Draws(values, target.by_chain(divergences).sum(0)), probability
+        return Draws(values, target.by_chain(divergences).sum(1)), probability
 
     def _run(
         self,
@@ -96,45 +115,38 @@ class Chains(NamedTuple):
     ) -> tuple[_Tuning, Array, Array]:
         """One window: the tuning after it, its positions, and each lane's divergences."""
         lanes = target.lanes(tuning.frame)
-        modes = [list(mode) for mode in target.spread(tuning.frame.locate(target.modes))]
+        modes = target.spread(tuning.frame.locate(target.modes))
         begin, adapt = dual_averaging(gamma=0.1)
 
         def advance(lane: Lane, arguments: tuple) -> tuple:
-            state, modes, log_step, key = arguments
-            key, jump_key, move_key = jax.random.split(key, 3)
-            choice, luck, jitter = jax.random.uniform(jump_key, (3,))
-            potential = partial(target.potential, lane)
-            state = _jump(potential, state, modes, choice, luck)
+            state, modes, log_step, dice = arguments
+            potential, (jitter, *chances) = partial(target.potential, lane), dice.uniform
+            state = _jump(potential, state, modes, self.structure.shapes, chances)
             step = jnp.exp(log_step + _JITTER * (2 * jitter - 1))
-            return *self._transition(potential, state, step, effort.steps, move_key), key
+            moved = self._transition(potential, state, step, effort.steps, dice)
+            return *moved, _Dice.throw(dice.next_key, len(state.z))
 
         def iterate(index: Array, carry: tuple) -> tuple:
-            state, averaging, keys, path, divergences = carry
+            state, averaging, dice, path, divergences = carry
             log_step = target.spread(jnp.where(adapting, averaging[0], tuning.log_step))
-            state, accepted, diverged, keys = target.over_lanes(advance)(
-                lanes, (state, modes, log_step, keys)
+            state, accepted, diverged, dice = target.over_lanes(advance)(
+                lanes, (state, modes, log_step, dice)
             )
-            averaging = adapt(effort.acceptance - target.by_chain(accepted).mean(0), averaging)
-            path = lax.dynamic_update_index_in_dim(
-                path, jnp.stack(state.z), index // effort.thinning, 0
-            )
-            return state, averaging, keys, path, divergences + diverged
+            averaging = adapt(effort.acceptance - target.by_chain(accepted).mean(1), averaging)
+            path = lax.dynamic_update_index_in_dim(path, state.z, index // effort.thinning, 0)
+            return state, averaging, dice, path, divergences + diverged
 
-        zero, position = jnp.zeros_like(tuning.position[0]), list(tuning.position)
-        state = ParamInfo(position, zero + jnp.nan, [zero] * len(position))
-        averaging = (
-            tuning.log_step,
-            tuning.log_step,
-            0 * tuning.log_step,
-            *begin(tuning.log_step)[3:],
+        zero = jnp.zeros(len(tuning.position))
+        state = ParamInfo(tuning.position, zero + jnp.nan, 0 * tuning.position)
+        log_step = tuning.log_step
+        averaging = log_step, log_step, 0 * log_step, *begin(log_step)[3:]
+        state, averaging, dice, path, divergences = lax.fori_loop(
+            0, length * effort.thinning, iterate, (state, averaging, tuning.dice, path, zero)
         )
-        state, averaging, keys, path, divergences = lax.fori_loop(
-            0, length * effort.thinning, iterate, (state, averaging, tuning.keys, path, zero)
-        )
-        return _Tuning(tuning.frame, jnp.stack(state.z), averaging[1], keys), path, divergences
+        return _Tuning(tuning.frame, state.z, averaging[1], dice), path, divergences
 
     def _transition(
-        self, potential: Any, state: ParamInfo, step: Array, steps: Array, key: Array
+        self, potential: Any, state: ParamInfo, step: Array, steps: Array, dice: _Dice
     ) -> tuple[ParamInfo, Array, Array]:
         begin, transition = hmc(potential, kinetic_fn=_kinetic_energy, algo=self.algorithm)
         moved = transition(
@@ -147,62 +159,59 @@ class Chains(NamedTuple):
                 num_steps=steps,
                 trajectory_length=None,
                 max_tree_depth=_TREE_DEPTH,
-                rng_key=key,
-            )
+                rng_key=dice.key,
+            )._replace(r=dice.momentum, rng_key=dice.key)
         )
         state = ParamInfo(moved.z, moved.potential_energy, moved.z_grad)
         return state, moved.accept_prob, moved.diverging
 
 
-def _kinetic_energy(inverse_mass: Array, momentum: list[Array]) -> Any:
-    """For the unit mass that whitening leaves. NumPyro's own would gather the scalars each step."""
-    return 0.5 * sum(part**2 for part in momentum)
+def _kinetic_energy(inverse_mass: Array, momentum: Array) -> Array:
+    """For the unit mass that whitening leaves, without NumPyro's matrix product."""
+    return 0.5 * add_up(momentum**2)
 
 
 def _jump(
-    potential: Any, state: ParamInfo, modes: list[list[Array]], choice: Array, luck: Array
+    potential: Any, state: ParamInfo, modes: Array, shapes: int, chances: list[Array]
 ) -> ParamInfo:
-    """A Metropolis move from the nearest mode to the same place beside another.
+    """A Metropolis move across gaps that a trajectory would not cross.
 
-    It is its own inverse if it lands nearest to that other mode, and is refused otherwise. A state
-    whose potential is not yet known (NaN) stays where it is, and learns it.
+    It draws a mode. If that is another one, it goes to the same place beside it, which is its own
+    inverse provided that it lands nearest to it. Otherwise one of the first ``shapes`` coordinates
+    takes a Cauchy step. A state whose potential is not yet known (NaN) stays, and learns it.
     """
+    mode, axis, stride, luck = chances
     fresh = jnp.isnan(state.potential_energy)
-    here, _ = _nearest(state.z, modes)
-    there = (here + 1 + (choice * (len(modes) - 1)).astype(here.dtype)) % len(modes)
-    there = jnp.where(fresh, here, there)
-    position = [
-        along + (lax.select_n(there, *centres) - lax.select_n(here, *centres))
-        for along, *centres in zip(state.z, *modes, strict=True)
-    ]
+    here, there = _nearest(state.z, modes), (mode * len(modes)).astype(jnp.int32)
+    hops = (there != here) & (_nearest(modes[there], modes) == there)
+    chosen = jnp.arange(len(state.z)) == jnp.floor(axis * shapes)
+    stride = chosen * _STRIDE * jnp.tan(jnp.pi * (stride - 0.5))
+    position = state.z + jnp.where(fresh, 0, jnp.where(hops, modes[there] - modes[here], stride))
     energy, gradient = jax.value_and_grad(potential)(position)
-    reversible = _nearest(position, modes)[0] == there
+    reversible = ~hops | (_nearest(position, modes) == there)
     taken = fresh | (reversible & (jnp.log(luck) < state.potential_energy - energy))
     moved = ParamInfo(position, jnp.where(jnp.isnan(energy), jnp.inf, energy), gradient)
     return jax.tree.map(partial(jnp.where, taken), moved, state)
 
 
-def _nearest(position: Any, modes: Any) -> tuple[Array, Array]:
-    """The number of the nearest mode (of equal ones, the first), and its squared distance."""
-    best, least = jnp.int32(0), jnp.array(jnp.inf)
-    for index, mode in enumerate(modes):
-        distance = sum((a - b) ** 2 for a, b in zip(position, mode, strict=True))
-        best, least = jnp.where(distance < least, index, best), jnp.minimum(distance, least)
-    return best, least
+def _nearest(position: Array, modes: Array) -> Array:
+    """The number of the nearest mode: of equal ones, the first."""
+    return lax.argmin(add_up((position - modes) ** 2, axis=1), 0, jnp.int32)
 
 
 def _reframe(target: Target, path: Array, length: Array, tuning: _Tuning) -> _Tuning:
     """Whiten by the covariance of a window's later positions, within each chain and mode."""
-    modes = target.spread(tuning.frame.locate(target.modes))
-    nearest = _nearest(list(path.swapaxes(0, 1)), modes)[0]
-    row = jnp.arange(len(path))[:, None, None]
-    counted = (row >= length // 4) & (row < length)
-    member = (counted & (nearest[:, None] == jnp.arange(len(modes))[:, None])).astype(path.dtype)
-    path = jnp.where(counted, path, 0)
-    means = jnp.einsum("tml,tdl->mdl", member, path) / jnp.maximum(member.sum(0), 1)[:, None]
-    offsets = target.by_chain(path - jnp.einsum("tml,mdl->tdl", member, means))
-    count = counted.sum() * target.chains
-    covariance = jnp.einsum("tikc,tjkc->cij", offsets, offsets) / count
+    counted = (jnp.arange(len(path)) >= length // 4) & (jnp.arange(len(path)) < length)
+
+    def scatter(path: Array, modes: Array) -> Array:
+        nearest = jax.vmap(_nearest, (0, None))(path, modes)
+        member = jax.nn.one_hot(nearest, len(modes)) * counted[:, None]
+        means = member.T @ path / jnp.maximum(member.sum(0), 1)[:, None]
+        offsets = jnp.where(counted[:, None], path - member @ means, 0)
+        return offsets.T @ offsets
+
+    modes, count = target.spread(tuning.frame.locate(target.modes)), counted.sum() * target.chains
+    covariance = target.by_chain(jax.vmap(scatter, (1, 0))(path, modes)).sum(1) / count
 
     # Few draws leave spurious correlations, and a stuck chain leaves no spread at all.
     identity = jnp.eye(covariance.shape[-1])
@@ -210,7 +219,7 @@ def _reframe(target: Target, path: Array, length: Array, tuning: _Tuning) -> _Tu
     change = jnp.linalg.cholesky((1 - doubt) * covariance + doubt * (covariance + 0.1) * identity)
     change = jnp.where(jnp.isfinite(change).all((1, 2), keepdims=True), change, identity)
     origin, factor = tuning.frame
-    position = Frame(0 * origin, change).locate(target.by_chain(tuning.position).swapaxes(0, 1))
+    position = Frame(0 * origin, change).locate(target.by_chain(tuning.position))
     return tuning._replace(
-        frame=Frame(origin, factor @ change), position=jnp.concatenate(list(position), axis=-1)
+        frame=Frame(origin, factor @ change), position=lax.collapse(position, 0, 2)
     )

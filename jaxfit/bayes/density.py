@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -26,19 +25,25 @@ class Structure(NamedTuple):
 
     names: tuple[str, ...]  # the model's parameters, then the noise's and the outliers'
     own: int  # how many of those are the model's
-    free: tuple[int, ...]
+    free: tuple[int, ...]  # in the sampler's order: nonlinear, linear, then the others
+    linear: tuple[int, ...]  # the positions in `free` of those that are measured from their best
     logarithmic: tuple[int, ...]  # those whose default prior is log-normal
+
+    @property
+    def shapes(self) -> int:
+        """How many of the model's free parameters come before the linear ones."""
+        return sum(index < self.own for index in self.free) - len(self.linear)
 
 
 class Curve(NamedTuple):
-    """One curve's points, and lists with a number for each parameter."""
+    """One curve's points, and arrays with a number for each free parameter."""
 
     points: Points
-    values: list[Array]  # read for the fixed ones
-    low: list[Array]
-    high: list[Array]
-    loc: list[Array]  # of the default prior
-    scale: list[Array]
+    values: Any  # of all parameters: the best start
+    low: Array
+    high: Array
+    loc: Array  # of the default prior
+    scale: Array
 
 
 def point_density(mean: Array, nuisance: Mapping[str, Array], point: Points) -> tuple[Array, Array]:
@@ -69,81 +74,110 @@ class Density:
 
     def model(self, curve: Curve) -> None:
         """The NumPyro model. ``curve.low`` and ``curve.high`` truncate its priors."""
-        numpyro.factor("y", self._log_likelihood(self.prior_model(curve), curve))
+        numpyro.factor("y", self.add_up(self._log_densities, self.prior_model(curve), curve)[0])
 
     def prior_model(self, curve: Curve) -> list[Any]:
         free = []
-        for index in self.structure.free:
+        for index, loc, scale in zip(self.structure.free, curve.loc, curve.scale, strict=True):
             name = self.structure.names[index]
             family = dist.LogNormal if index in self.structure.logarithmic else dist.Normal
-            default = family(curve.loc[index], curve.scale[index], validate_args=False)
+            default = family(loc, scale, validate_args=False)
             free.append(numpyro.sample(name, self.priors.get(name, default)))
         return free
 
-    def predict(self, free: Sequence[Array], curve: Curve, x: Any) -> tuple[Array, dict]:
-        """The model's values at ``x``, and the other parameters by name."""
-        names, own = self.structure.names, self.structure.own
-        values = list(curve.values)
-        for index, value in zip(self.structure.free, free, strict=True):
-            values[index] = value
-        model: Callable = lambda x: self.function(self.constants, x, values[:own])  # noqa: E731
+    def predict(self, free: Sequence[Array], curve: Curve, x: Any) -> Array:
+        values = self._values(free, curve)[: self.structure.own]
+        model: Callable = lambda x: self.function(self.constants, x, values)  # noqa: E731
         if self.function.pointwise and jax.tree.leaves(x)[0].ndim:
             model = jax.vmap(model)
-        return model(x), dict(zip(names[own:], values[own:], strict=True))
+        return model(x)
+
+    def slope(self, free: Sequence[Array], curve: Curve, x: Any, position: int) -> Array:
+        """The model's derivative by one free parameter.
+
+        Autodiff gives NaN where a term has saturated, as in a Hill curve at dose zero. The sampler
+        stays exact with zero in its place, since gradients only make its proposals.
+        """
+
+        def moved(value: Array) -> Array:
+            return self.predict([*free[:position], value, *free[position + 1 :]], curve, x)
+
+        derivative = jax.jacfwd(moved)(free[position])
+        return jnp.where(jnp.isfinite(derivative), derivative, 0)
+
+    def nuisance(self, free: Sequence[Array], curve: Curve) -> dict[str, Array]:
+        """The parameters that are not the model's."""
+        own = self.structure.own
+        return dict(zip(self.structure.names[own:], self._values(free, curve)[own:], strict=True))
 
     def outlier_probability(self, free: Sequence[Array], curve: Curve) -> Array:
-        return point_density(*self.predict(free, curve, curve.points.x), curve.points)[1]
+        mean = self.predict(free, curve, curve.points.x)
+        return point_density(mean, self.nuisance(free, curve), curve.points)[1]
 
     def derivatives(self, free: Sequence[Array], curve: Curve, tile: Points) -> tuple:
         """The points' log densities, the derivatives of those by the model's value and by each
         free nuisance parameter, and the model's own derivatives."""
-        names, own = self.structure.names, self.structure.own
-        mean, nuisance = self.predict(free, curve, tile.x)
-        moving = [names[index] for index in self.structure.free if index >= own]
+        structure, nuisance = self.structure, self.nuisance(free, curve)
+        moving = [structure.names[index] for index in structure.free if index >= structure.own]
 
         def density(mean: Array, *values: Array) -> Array:
             return point_density(mean, nuisance | dict(zip(moving, values, strict=True)), tile)[0]
 
-        def moved(position: int, value: Array) -> Array:
-            return self.predict([*free[:position], value, *free[position + 1 :]], curve, tile.x)[0]
-
+        mean = self.predict(free, curve, tile.x)
         spread = [jnp.broadcast_to(nuisance[name], mean.shape) for name in moving]
         value, pull_back = jax.vjp(density, mean, *spread)
         by_mean, *by_nuisance = pull_back(jnp.ones_like(value))
-        # One pass per parameter keeps a NaN, as at a Hill curve's dose zero, to its own column.
-        jacobian = [jax.jacfwd(partial(moved, i))(free[i]) for i in range(len(free) - len(moving))]
-        return value, by_mean, by_nuisance, [jnp.where(jnp.isfinite(j), j, 0) for j in jacobian]
+        jacobian = [self.slope(free, curve, tile.x, i) for i in range(len(free) - len(moving))]
+        return value, by_mean, by_nuisance, jacobian
 
-    def _log_likelihood(self, free: list[Array], curve: Curve) -> Array:
-        """The sum over the points. Its gradient is added up in the same pass, and none is stored."""
+    def add_up(self, terms: Callable, inputs: list[Array], curve: Curve) -> list[Array]:
+        """Differentiable sums over the points, in one pass that stores nothing.
 
-        def sums(free: list[Array], curve: Curve) -> tuple[Array, list[Array]]:
-            def terms(tile: Points) -> list[Array]:
-                value, by_mean, by_nuisance, jacobian = self.derivatives(free, curve, tile)
-                each = value, *(by_mean * column for column in jacobian), *by_nuisance
-                return [jnp.where(tile.weight > 0, term, 0) for term in each]
+        ``terms(inputs, curve, tile)`` gives a list of terms, and then their derivatives by each of
+        the inputs.
+        """
 
-            value, *gradient = self._add_up(terms, curve.points)
-            return value, gradient
+        def sums(inputs: list[Array], curve: Curve) -> list[list[Array]]:
+            return self._fold(lambda tile: terms(inputs, curve, tile), curve.points)
 
-        total = jax.custom_vjp(lambda free, curve: sums(free, curve)[0])
-        total.defvjp(sums, lambda gradient, scale: ([scale * part for part in gradient], None))
-        return total(free, curve)
+        def jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Any]]:
+            totals, *derivatives = sums(*primals)
+            rows = zip(*derivatives, strict=True)
+            return totals, [sum(map(jnp.multiply, row, tangents[0])) for row in rows]
 
-    def _add_up(self, terms: Callable[[Points], list[Array]], points: Points) -> list[Array]:
-        zeros = [jnp.zeros((), points.y.dtype)] * (1 + len(self.structure.free))
+        total = jax.custom_jvp(lambda inputs, curve: sums(inputs, curve)[0])
+        total.defjvp(jvp)
+        return total(inputs, curve._replace(values=list(curve.values)))
+
+    def _values(self, free: Sequence[Array], curve: Curve) -> list[Array]:
+        moved = dict(zip(self.structure.free, free, strict=True))
+        return [moved.get(index, value) for index, value in enumerate(curve.values)]
+
+    def _log_densities(self, free: list[Array], curve: Curve, tile: Points) -> list[list[Array]]:
+        value, by_mean, by_nuisance, jacobian = self.derivatives(free, curve, tile)
+        return [[term] for term in (value, *(by_mean * j for j in jacobian), *by_nuisance)]
+
+    def _fold(self, terms: Callable[[Points], Any], points: Points) -> Any:
+        """Sum a tree of terms over the points that have weight, as the tiling says."""
         rows, style = self.tiling
-
-        def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-            return [a + b for a, b in zip(left, right, strict=True)]
-
-        def update(totals: list[Array], tile: Points) -> list[Array]:
-            if style == "carried":
-                return add(totals, terms(jax.tree.map(lambda column: column[0], tile)))
-            if style == "joint":
-                return add(totals, lax.reduce(terms(tile), zeros, add, (0,)))
-            return add(totals, [term.sum() for term in terms(tile)])
-
         if style == "joint" and self.function.pointwise:
             rows = max(rows, _LONG_SUM)
+
+        def first(tile: Points) -> Points:
+            return jax.tree.map(lambda a: a[0] if style == "carried" else a[:rows], tile)
+
+        def add(left: Any, right: Any) -> Any:
+            return jax.tree.map(lax.add, left, right)
+
+        @jax.jit  # traced once, for its structure and for the loop
+        def counted(tile: Points) -> Any:
+            return jax.tree.map(lambda term: jnp.where(tile.weight > 0, term, 0), terms(tile))
+
+        def update(totals: Any, tile: Points) -> Any:
+            found = counted(first(tile))
+            if style == "joint":
+                found = lax.reduce(found, zeros, add, (0,))
+            return add(totals, jax.tree.map(jnp.sum, found))
+
+        zeros = jax.tree.map(lambda a: jnp.zeros((), a.dtype), counted.eval_shape(first(points)))
         return over_tiles(update, zeros, points, self.count, rows)

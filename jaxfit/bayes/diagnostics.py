@@ -23,26 +23,32 @@ class Summary(NamedTuple):
     ess: np.ndarray
 
 
-def summarize(draws: np.ndarray) -> Summary:
-    """For one parameter's ``(curves, chains, draws)``. Draws that never vary have no diagnostics."""
+def summarize(draws: np.ndarray, correlated: bool) -> Summary:
+    """For one parameter's ``(curves, chains, draws)``. Constant draws have no diagnostics."""
     flat = draws.reshape(len(draws), -1)
     ordered, size = np.sort(flat), flat.shape[1]
     below, share = np.divmod(QUANTILES * (size - 1), 1)
     lower, upper = (ordered[:, below.astype(int) + step] for step in (0, 1))
     with np.errstate(all="ignore"):
         quantiles = (lower + share * (upper - lower)).T
-        half = draws.shape[2] // 2
-        halves = np.concatenate([draws[..., :half], draws[..., -half:]], axis=1)
-        bulk = _normal_scores(halves)
-        tails = _normal_scores(abs(halves - quantiles[0, :, None, None]))
-        r_hat = np.maximum(gelman_rubin(bulk), gelman_rubin(tails))
-        # Antithetic chains can make the estimate any size or sign, so Stan caps it like this.
-        ess = 1 / np.maximum(1 / effective_sample_size(bulk), 1 / (size * np.log10(size)))
+        centred = draws - quantiles[0, :, None, None]
+        r_hat, ess = (
+            _mixing(centred) if correlated else (gelman_rubin(centred.transpose(1, 2, 0)), size)
+        )
         varies = ordered[:, -1] > ordered[:, 0]
-        stderr = (flat - quantiles[0, :, None]).std(1, ddof=1)
+        stderr = centred.std((1, 2), ddof=1)
     return Summary(
         quantiles, stderr, np.where(varies, r_hat, np.nan), np.where(varies, ess, np.nan)
     )
+
+
+def _mixing(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    half, size = centred.shape[2] // 2, centred[0].size
+    halves = np.concatenate([centred[..., :half], centred[..., -half:]], axis=1)
+    bulk, tails = _normal_scores(halves), _normal_scores(abs(halves))
+    # Antithetic chains can make the estimate any size or sign, so Stan caps it like this.
+    ess = 1 / np.maximum(1 / effective_sample_size(bulk), 1 / (size * np.log10(size)))
+    return np.maximum(gelman_rubin(bulk), gelman_rubin(tails)), ess
 
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:

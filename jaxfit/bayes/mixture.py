@@ -6,11 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.batch.strategy import solve
 from jaxfit.bayes.posterior import Posterior
 from jaxfit.bayes.request import Sampling, make_request
 from jaxfit.bayes.sampling import sample
-from jaxfit.fits import Fits
 from jaxfit.status import warn_of_failures
 from jaxfit.verbs.labelled import unlabel
 
@@ -100,5 +98,5 @@ def fit_mixture_quietly(
     sampling.check()
     x, y, sigma, options, coords = unlabel(x, y, sigma, options)
     request = make_request(model, x, y, sigma, priors, outliers, options)
-    plain = replace(Fits.of(request.job, *solve(request.job)), coords=coords)
-    return Posterior(request.structure, plain, *sample(request, plain, sampling, first))
+    plain, found = sample(request, sampling, first)
+    return Posterior(request.structure, replace(plain, coords=coords), *found)

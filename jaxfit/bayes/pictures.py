@@ -8,9 +8,13 @@ import numpy as np
 
 from jaxfit.bayes.bands import curve_quantiles, tails
 from jaxfit.messages import require, unknown
+from jaxfit.plot.axis import Axis
+from jaxfit.plot.style import Style
 
 if TYPE_CHECKING:
     from jaxfit.bayes.posterior import Posterior
+
+pyplot = require("matplotlib.pyplot", "plot")
 
 _GALLERY = 12  # the most curves of a batch that are shown
 _COLUMNS = 4
@@ -18,7 +22,6 @@ _COLOUR = "tab:blue"
 
 
 def plot(posterior: "Posterior", ax: Any = None) -> Any:
-    pyplot = require("matplotlib.pyplot", "plot")
     count = min(prod(posterior.shape), _GALLERY)
     if not count or (ax is not None and count > 1):
         raise ValueError("Choose one curve to plot, as in posterior[0].plot().")
@@ -43,7 +46,6 @@ def plot(posterior: "Posterior", ax: Any = None) -> Any:
 
 
 def corner(posterior: "Posterior", names: Sequence[str] | None = None) -> Any:
-    pyplot = require("matplotlib.pyplot", "plot")
     if prod(posterior.shape) != 1:
         raise ValueError("A corner plot is of one curve: choose it, as in posterior[0].corner().")
     names = [names] if isinstance(names, str) else list(names or posterior.r_hat)
@@ -62,7 +64,7 @@ def corner(posterior: "Posterior", names: Sequence[str] | None = None) -> Any:
             ax.remove()
             continue
         if column == row:
-            ax.hist(draws[row], 40, ranges[row], histtype="step", color=_COLOUR)
+            ax.hist(draws[row], 40, range=ranges[row], histtype="step", color=_COLOUR)
             for value in np.quantile(draws[row], [0.16, 0.5, 0.84]):
                 ax.axvline(value, color="0.5", linestyle=":")
             ax.set_yticks([])
@@ -81,16 +83,15 @@ def _panel(single: "Posterior", ax: Any) -> Any:
     x, y = (columns["x"][0] if several else columns["x"])[present], columns["y"][present]
     if single.draws is not None and not np.isnan(single.draws).any():
         shares = [0.5, *tails(0.95)]
-        along, positive = np.sort(x), x[x > 0]
-        if not several and len(positive) > 2 and x.min() >= 0 and _spans_decades(positive):
-            ax.set_xscale("symlog" if x.min() == 0 else "log", **_threshold(x, positive))
+        axis = Axis.choose(single.plain, x, Style(fold=False))
+        if axis.log:
+            ax.set_xscale("symlog", linthresh=x[x > 0].min())
         if several or not single.plain.source.pointwise:
             # Such a model is defined only where it was measured.
-            own = tuple(c[present] for c in columns["x"]) if several else x
-            middle, low, high = (q[x.argsort()] for q in curve_quantiles(single, own, shares))
+            along, found = np.sort(x), curve_quantiles(single, None, shares)
+            middle, low, high = (np.ravel(each)[present][x.argsort()] for each in found)
         else:
-            scale = ax.xaxis.get_transform()
-            along = scale.inverted().transform(np.linspace(*scale.transform(along[[0, -1]]), 200))
+            along = axis.grid(x)
             middle, low, high = curve_quantiles(single, along, shares)
         ax.fill_between(along, low, high, color=_COLOUR, alpha=0.25, linewidth=0)
         ax.plot(along, middle, color=_COLOUR)
@@ -99,15 +100,6 @@ def _panel(single: "Posterior", ax: Any) -> Any:
     shade = np.ravel(single.outlier_probability)[present]
     style = {"cmap": "Reds", "vmin": 0, "vmax": 1, "edgecolors": "0.2", "plotnonfinite": True}
     return ax.scatter(x, y, c=shade, zorder=3, **style)
-
-
-def _spans_decades(positive: np.ndarray) -> bool:
-    """Whether x is nearer to evenly spaced in its logarithm, as a dilution series is."""
-    return bool(np.median(positive) < 0.1 * positive.max())
-
-
-def _threshold(x: np.ndarray, positive: np.ndarray) -> dict[str, float]:
-    return {"linthresh": positive.min()} if x.min() == 0 else {}
 
 
 def _span(values: np.ndarray) -> tuple[float, float]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxfit.bayes.bands import band, curve_quantiles, tails
 from jaxfit.bayes.density import Structure
 from jaxfit.bayes.diagnostics import LEVELS
 from jaxfit.bayes.sampling import SAMPLERS, Record
@@ -23,7 +24,7 @@ from jaxfit.status import Status, count_statuses
 class Posterior:
     """The posteriors of one curve or a batch, as NumPy arrays in the batch's shape and order.
 
-    ``samples``, ``params`` (medians), ``stderr``, ``r_hat`` and ``ess`` are dicts by parameter name.
+    ``samples``, ``params`` (medians), ``stderr``, ``r_hat`` and ``ess`` are dicts by name.
     ``ok`` is true where the chains mixed.
     """
 
@@ -112,8 +113,6 @@ class Posterior:
 
     def interval(self, level: float = 0.95) -> dict[str, tuple[Any, Any]]:
         """``{name: (low, high)}``: the equal-tailed credible intervals."""
-        from jaxfit.bayes.bands import tails
-
         if level not in LEVELS:
             shares = tails(level)
             return {name: (*np.quantile(d, shares, axis=-1),) for name, d in self.samples.items()}
@@ -123,17 +122,13 @@ class Posterior:
 
     def predict(self, x: Any) -> Any:
         """The posterior median of each curve at ``x``, which broadcasts against ``(..., M)``."""
-        from jaxfit.bayes.bands import curve_quantiles
-
         return curve_quantiles(self, x, [0.5])[0]
 
     def band(
-        self, x: Any, level: float = 0.95, kind: str = "confidence", sigma: Any = None
+        self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
     ) -> tuple[Any, Any]:
-        """``(low, high)`` at ``x``: for the curve, or with ``kind="prediction"`` for a new point
-        that is not an outlier. Its ``sigma`` is by default typical of the curve's own."""
-        from jaxfit.bayes.bands import band
-
+        """``(low, high)`` at ``x`` or at the data: for the curve, or with ``kind="prediction"``
+        for a new point that is not an outlier. Its ``sigma`` is by default a typical one."""
         return band(self, x, level, kind, sigma)
 
     def plot(self, ax: Any = None) -> Any:

@@ -18,6 +18,8 @@ from jaxfit.verbs.request import make_job
 
 MOST_PARAMETERS = 40
 _FEWEST_DRAWS = 20
+_MOST_LINEAR = 4  # solving for more at every step compiles too slowly
+_ANYWHERE = -np.inf, np.inf
 _DOMAINS = {NOISE: (0, np.inf), FRACTION: (0, 1)}
 _REFUSALS = {
     ("clip", "loss", "loss_scale"): "the mixture is what deals with outliers",
@@ -48,7 +50,9 @@ class Request:
 
     job: Job  # for least squares, within the priors' support
     structure: Structure
-    priors: dict[str, dist.Distribution]
+    priors: dict[str, dist.Distribution]  # the user's, but for the flat ones
+    flat: tuple[str, ...]
+    positive: tuple[int, ...]  # the noise, and a built-in's concentrations and time scales
     fixed: np.ndarray
     low: np.ndarray  # infinite where there is no bound
     high: np.ndarray
@@ -57,6 +61,9 @@ class Request:
 def make_request(
     model: Any, x: Any, y: Any, sigma: Any, priors: Any, outliers: bool, keywords: dict[str, Any]
 ) -> Request:
+    known_options = [*Sampling._fields, "priors", "outliers", *Options.__dataclass_fields__]
+    for name in keywords.keys() - set(known_options):
+        raise TypeError(*unknown("option", name, known_options).args)
     options = Options.read(keywords)
     _refuse_unsupported(options)
     absolute = sigma is not None and options.absolute_sigma is not False
@@ -73,44 +80,64 @@ def make_request(
         )
 
     names, own, shape = (*job.names, *nuisance), len(job.names), job.curves.shape
-    free = (*job.setup.free, *(names.index(name) for name in nuisance if name not in own_fixed))
+    shapes, linear = _split_linear(job)
+    free = (*shapes, *linear, *(names.index(name) for name in nuisance if name not in own_fixed))
     priors = _read_priors(priors, names, free)
     values = np.vstack([job.start, per_curve("fixed", own_fixed, nuisance, shape)])
+    for name in own_fixed:
+        (least, most), value = _DOMAINS.get(name, _ANYWHERE), values[names.index(name)]
+        if not ((least < value) & (value < most)).all():
+            raise ValueError(f"A fixed {name} must lie strictly between {least} and {most}.")
     low, high = (
         np.vstack([given, per_curve("bounds", _side(own_bounds, side), nuisance, shape)])
         for side, given in enumerate([job.low, job.high])
     )
-    built_in = job.source.model
-    logarithmic = [names.index(NOISE)] if NOISE in nuisance else []
-    if built_in.limits:
-        logarithmic += [i for i in built_in.indices(built_in.logarithmic) if not (low[i] < 0).any()]
-    if FRACTION in nuisance and FRACTION not in {*priors, *own_bounds, *own_fixed}:
-        high[names.index(FRACTION)] = 0.5  # outliers are the minority
 
+    known = job.source.model
+    positive = [
+        i for i in known.indices(known.logarithmic) if known.limits and not (low[i] < 0).any()
+    ]
+    positive += [own] if NOISE in nuisance else []
+    if outliers and FRACTION not in {*priors, *own_bounds, *own_fixed}:
+        high[names.index(FRACTION)] = 0.5  # outliers are the minority
     for index, name in enumerate(names):
-        domain = _DOMAINS.get(name, (-np.inf, np.inf)) if index >= own else (-np.inf, np.inf)
-        if (
-            name in own_fixed
-            and not ((domain[0] < values[index]) & (values[index] < domain[1])).all()
-        ):
-            raise ValueError(
-                f"A fixed {name} must lie strictly between {domain[0]} and {domain[1]}."
-            )
-        if index in logarithmic and name not in priors:
-            domain = 0, np.inf
+        domain = _DOMAINS.get(name, _ANYWHERE) if index >= own else _ANYWHERE
+        domain = (0, np.inf) if index in positive else domain
         for least, most in domain, _support(priors.get(name)):
             low[index], high[index] = np.fmax(low[index], least), np.fmin(high[index], most)
-        impossible = low[index] >= high[index] if name in priors else low[index] > high[index]
-        if impossible.all() and impossible.size and (name in priors or index >= own):
+        empty = low[index] >= high[index] if name in priors else low[index] > high[index]
+        if empty.size and empty.all() and (name in priors or index >= own):
             raise ValueError(f"The prior and the bounds on {name} leave it no value.")
 
-    # Where neither the bounds nor a prior set a side, NaN leaves it to the model's own search.
-    sides = [
-        np.where(np.isinf(side) | (np.isnan(given) & _unnamed(job.names, priors)), given, side)
-        for side, given in [(low[:own], job.low), (high[:own], job.high)]
-    ]
-    structure = Structure(names, own, free, tuple(sorted(set(logarithmic) & set(free))))
-    return Request(replace(job, low=sides[0], high=sides[1]), structure, priors, values, low, high)
+    # A flat prior is only a pair of bounds, so it shares the program of the default priors.
+    flat = tuple(name for name, prior in priors.items() if type(prior) is dist.Uniform)
+    log_normal = tuple(i for i in positive if i in free and names[i] not in priors)
+    structure = Structure(names, own, free, tuple(map(free.index, linear)), log_normal)
+    shaped = {name: prior for name, prior in priors.items() if name not in flat}
+    job = _guided(job, priors, shaped, low, high)
+    return Request(job, structure, shaped, flat, tuple(positive), values, low, high)
+
+
+def normal_like(prior: dist.Distribution) -> tuple[float, float] | None:
+    """A prior's mean and standard deviation, if it has them."""
+    try:
+        with jax.enable_x64(True):
+            mean, variance = float(prior.mean), float(prior.variance)
+    except NotImplementedError:
+        return None
+    return (mean, variance**0.5) if 0 < variance < np.inf else None
+
+
+def _guided(job: Job, priors: dict, shaped: dict, low: np.ndarray, high: np.ndarray) -> Job:
+    """The job within the priors' support. A model with no guess starts at their means."""
+    model, (start, lows, highs) = job.source.model, map(np.array, (job.start, job.low, job.high))
+    for index, name in enumerate(job.names):
+        if name in priors:
+            lows[index] = np.where(np.isinf(low[index]), lows[index], low[index])
+            highs[index] = np.where(np.isinf(high[index]), highs[index], high[index])
+        if name in shaped and not model.guess and (normal := normal_like(shaped[name])):
+            start[index, np.isnan(start[index])] = normal[0]
+    return replace(job, start=start, low=lows, high=highs)
 
 
 def _refuse_unsupported(options: Options) -> None:
@@ -123,6 +150,17 @@ def _refuse_unsupported(options: Options) -> None:
         raise ValueError("fit_mixture does not take another dtype: it samples in float64.")
     if isinstance(options.seed, bool) or not isinstance(options.seed, Integral) or options.seed < 0:
         raise ValueError(f"seed must be a whole number from 0 up, not {options.seed!r}.")
+
+
+def _split_linear(job: Job) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The free parameters that give the curve its shape, and a few that it is then linear in."""
+    function = job.source.for_length(max(int(job.curves.lengths.max(initial=0)), 1))[0]
+    linear: tuple[int, ...] = ()
+    for index in job.setup.free:
+        linear += (index,) * function.is_linear((*linear, index), len(job.names))
+    if len(linear) == len(job.setup.free) or len(linear) > _MOST_LINEAR:
+        linear = ()
+    return tuple(index for index in job.setup.free if index not in linear), linear
 
 
 def _read_priors(priors: Any, names: tuple[str, ...], free: tuple[int, ...]) -> dict[str, Any]:
@@ -165,7 +203,3 @@ def _side(bounds: dict[str, Any], side: int) -> dict[str, Any]:
         if np.isscalar(pair) or pair is None or len(pair) != 2:
             raise ValueError(f"The bounds on {name} must be a pair (low, high), not {pair!r}.")
     return {name: pair[side] for name, pair in bounds.items()}
-
-
-def _unnamed(names: tuple[str, ...], priors: dict) -> np.ndarray:
-    return np.array([name not in priors for name in names])[:, None]

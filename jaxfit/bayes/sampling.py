@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jaxfit.batch.arrays import offsets_of
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.job import Job
 from jaxfit.batch.progress import progress_bar
+from jaxfit.batch.strategy import solve
 from jaxfit.bayes.chains import Chains, Draws, Effort
 from jaxfit.bayes.diagnostics import QUANTILES, Summary, summarize
 from jaxfit.bayes.priors import make_brief
@@ -29,7 +31,7 @@ KEPT_BYTES = 2**30
 _BLOCK_DRAWS = 2**21
 _BLOCK_POINTS = 2**16
 
-_QUICK, _CAREFUL = ("HMC", Effort(5, 1, 0.8)), ("HMC", Effort(12, 3, 0.93))
+_QUICK, _CAREFUL = ("HMC", Effort(5, 1, 0.8)), ("HMC", Effort(6, 5, 0.88))
 _NUTS = "NUTS", Effort(0, 1, 0.95)
 _LADDERS = {
     "auto": (_QUICK, _CAREFUL, _NUTS),
@@ -56,43 +58,33 @@ class Sampled(NamedTuple):
     outlier_probability: np.ndarray  # flat, and NaN where a point was left out
 
 
-def sample(request: Request, plain: Fits, sampling: Sampling, first: int) -> Sampled:
-    """``plain`` is the least-squares fit, and ``first`` numbers the first curve's random stream."""
-    present, free = request.job.curves.present(), request.structure.free
+def sample(request: Request, sampling: Sampling, first: int) -> tuple[Fits, Sampled]:
+    """The least-squares fit and the posteriors. ``first`` numbers the first curve's randomness."""
+    present = request.job.curves.present()
     job = _bare(request.job, present)
-    found = _blank(request, plain, sampling, job.curves.offsets[-1])
+    plain, lengths = Fits.of(request.job, *solve(job)), job.curves.lengths
+    found = _blank(request, plain, sampling, lengths.sum())
     # Longest first, so that a chunk's curves are alike.
     pending = np.flatnonzero(found.record.status == Status.MAX_ITERATIONS)
-    pending = pending[np.argsort(-job.curves.lengths[pending], kind="stable")]
+    pending = pending[np.argsort(-lengths[pending], kind="stable")]
     for rung, (algorithm, effort) in enumerate(_LADDERS[sampling.method]):
-        kernel: Any = Chains(request.structure, algorithm, sampling.chains, sampling.draws)
-        if algorithm == "SVI":
-            kernel = Variational(request.structure, sampling.chains, sampling.draws)
+        shape = request.structure, sampling.chains, sampling.draws
+        kernel: Any = Variational(*shape) if algorithm == "SVI" else Chains(*shape, algorithm)
         seed = np.random.SeedSequence([job.options.seed, rung]).generate_state(2)
         common = request.priors, seed, Effort(*map(np.asarray, effort))
         with progress_bar(job.options.progress and len(pending) > 0, len(pending)) as advance:
-            for rows in _blocks(pending, job.curves.lengths, sampling):
+            for rows in _blocks(pending, lengths, sampling):
                 part = job.take(rows)
                 brief = make_brief(request, part, _flat(plain, rows), rows)
-                chunk = brief.chunk(part.curves.lengths, first + rows)
-                draws, probability = schedule.run(
-                    kernel, job.source, part.curves, chunk, common, progress=advance
-                )
-                assert probability is not None
-                values = np.ascontiguousarray(np.moveaxis(draws.values, -1, 1))
-                record = _record(values, draws, brief, free, effort.thinning)._replace(
-                    sampler=np.full(len(rows), SAMPLERS.index(algorithm)),
-                    n_outliers=part.curves.total(probability),
-                )
-                for old, new in zip(*map(jax.tree.leaves, (found.record, record)), strict=True):
-                    old[..., rows] = new
-                found.outlier_probability[job.curves.points_of(rows)] = probability
-                if found.draws is not None:
-                    found.draws[:, rows] = values
+                chunk = brief.chunk(lengths[rows], first + rows)
+                drawn = schedule.run(kernel, job.source, part.curves, chunk, common, None, advance)
+                new = _assess(*drawn, part.curves, brief, request.structure.free, effort.thinning)
+                new.record.sampler[:] = SAMPLERS.index(algorithm)
+                _keep_better(found, job.curves, new, part.curves, rows)
         pending = pending[found.record.status[pending] != Status.CONVERGED]
     everywhere = np.full(len(present), np.nan)
     everywhere[present] = found.outlier_probability
-    return found._replace(outlier_probability=everywhere)
+    return plain, found._replace(outlier_probability=everywhere)
 
 
 def _bare(job: Job, present: np.ndarray) -> Job:
@@ -105,7 +97,7 @@ def _bare(job: Job, present: np.ndarray) -> Job:
 
 
 def _flat(plain: Fits, rows: np.ndarray) -> Fits:
-    return replace(plain, shape=plain.solution.status.shape, snapshot=None, coords=None)[rows]
+    return replace(plain, shape=plain.solution.status.shape, snapshot=None)[rows]
 
 
 def _blank(request: Request, plain: Fits, sampling: Sampling, points: int) -> Sampled:
@@ -135,11 +127,13 @@ def _blocks(rows: np.ndarray, lengths: np.ndarray, sampling: Sampling) -> Iterat
     yield from np.split(rows, np.flatnonzero(np.diff(block)) + 1) if len(rows) else ()
 
 
-def _record(
-    values: np.ndarray, draws: Draws, brief: Brief, free: tuple[int, ...], thinning: int
-) -> Record:
+def _assess(
+    draws: Draws, probability: Any, curves: Curves, brief: Brief, free: tuple, thinning: int
+) -> Sampled:
+    values = np.ascontiguousarray(np.moveaxis(draws.values, -1, 1))
+    summarize_each = partial(summarize, correlated=draws.efficiency is None)
     with ThreadPoolExecutor(4) as pool:
-        summaries = dict(zip(free, pool.map(summarize, values), strict=True))
+        summaries = dict(zip(free, pool.map(summarize_each, values), strict=True))
     _, count, chains, length = values.shape
     nothing = np.full(count, np.nan)
     rows = [
@@ -154,4 +148,22 @@ def _record(
     mixed = (summary.r_hat < MOST_R_HAT) & (summary.ess >= least_ess) | (brief.low == brief.high)
     status = np.where(mixed[list(free)].all(0), Status.CONVERGED, Status.MAX_ITERATIONS)
     status[draws.divergences > MOST_DIVERGENCES * chains * length * thinning] = Status.STALLED
-    return Record(summary, status, draws.divergences, nothing, nothing)
+    record = Record(summary, status, draws.divergences, 0 * status, curves.total(probability))
+    return Sampled(record, values, probability)
+
+
+def _keep_better(
+    found: Sampled, curves: Curves, new: Sampled, part: Curves, rows: np.ndarray
+) -> None:
+    """Store a block's results, except those that are worse than an earlier failure."""
+    old_ess, new_ess = (
+        np.fmin.reduce(e) for e in (found.record.summary.ess[:, rows], new.record.summary.ess)
+    )
+    better = np.flatnonzero((new.record.status == Status.CONVERGED) | ~(old_ess > new_ess))
+    rows = rows[better]
+    for old, fresh in zip(jax.tree.leaves(found.record), jax.tree.leaves(new.record), strict=True):
+        old[..., rows] = fresh[..., better]
+    probability = new.outlier_probability[part.points_of(better)]
+    found.outlier_probability[curves.points_of(rows)] = probability
+    if found.draws is not None and new.draws is not None:
+        found.draws[:, rows] = new.draws[:, better]

@@ -13,8 +13,9 @@ import numpy as np
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.evaluate import per_point
 from jaxfit.batch.job import Job
-from jaxfit.batch.starting import first_starts, with_solution
+from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
 from jaxfit.batch.strategy import solve
+from jaxfit.fits import Fits
 
 CANDIDATES = 24
 MODES = 4
@@ -44,16 +45,12 @@ class _Verdict(NamedTuple):
     misfit: np.ndarray  # per point, in units of sigma
 
 
-def search(job: Job, fitted: np.ndarray, outliers: bool, log_prior: Callable) -> Found:
-    """``job`` is ragged, with a sigma and no absent point. ``fitted`` is its least-squares fit."""
+def search(job: Job, plain: Fits, outliers: bool, log_prior: Callable) -> Found:
+    """``job`` is ragged, with a sigma and no absent point. ``plain`` is its least-squares fit."""
     count = len(job.curves)
     many = job.take(np.tile(np.arange(count), CANDIDATES))
     subsets = _weighted(many, _subsets(job))
-    # The model's guess sees the subset alone. Half of the candidates begin at the full fit instead.
-    guesses = first_starts(subsets)
-    turn = np.repeat(np.arange(CANDIDATES), count)
-    values = guesses[turn // 2 % len(guesses), :, np.arange(len(turn))].T
-    values = np.where(turn % 2 == 0, np.tile(fitted, CANDIDATES), values)
+    values, handicap = _starts(job, plain, subsets)
 
     verdict, weighted = None, subsets
     for _ in range(_ROUNDS + 1):
@@ -63,7 +60,9 @@ def search(job: Job, fitted: np.ndarray, outliers: bool, log_prior: Callable) ->
     assert verdict is not None
     verdict = _Verdict(*(part.reshape(CANDIDATES, -1) for part in verdict))
     values = values.reshape(len(values), CANDIDATES, count)
-    chosen = _distinct(job.curves, verdict._replace(score=verdict.score + log_prior(values)))
+    chosen = _distinct(
+        job.curves, verdict._replace(score=verdict.score + log_prior(values) - handicap)
+    )
 
     curve, point = np.arange(count), np.arange(verdict.inlier.shape[1])
     inlier = verdict.inlier[np.repeat(chosen, job.curves.lengths, axis=1), point]
@@ -79,6 +78,21 @@ def moments(curves: Curves, weight: np.ndarray | float = 1.0) -> tuple[np.ndarra
     total = curves.total(weight + 0 * y)
     mean = curves.total(weight * y) / total
     return mean, curves.total(weight * (y - np.repeat(mean, curves.lengths)) ** 2) / total
+
+
+def _starts(job: Job, plain: Fits, subsets: Job) -> tuple[np.ndarray, np.ndarray]:
+    """By turns the full fit, the model's guess from the subset, and a scattered start.
+
+    The last kind has a handicap, so that a mirror image (of a width, say) does not win a tie.
+    """
+    size, count = plain.values.shape
+    guesses = first_starts(subsets).reshape(-1, size, CANDIDATES, count)
+    scattered = scattered_starts(job, plain.values, plain.solution, CANDIDATES // 3)
+    starts = [
+        (plain.values, guesses[turn // 3 % len(guesses), :, turn], scattered[turn // 3])[turn % 3]
+        for turn in range(CANDIDATES)
+    ]
+    return np.hstack(starts), 0.5 * (np.arange(CANDIDATES)[:, None] % 3 == 2)
 
 
 def _subsets(job: Job) -> np.ndarray:

@@ -1,25 +1,28 @@
 """A chunk's posteriors, in coordinates that make each one nearly a standard normal.
 
 Each curve has a lane per chain. Parameters become unbounded coordinates z, and a ``Frame`` whitens
-those. A position is a list of scalars, so that under ``vmap`` the lanes fill the vectors.
+those. Positions are ``(lanes, D)``, and the chunk's own arrays have the curves last.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import block_diag, solve_triangular
+from numpyro.handlers import block
 from numpyro.infer.util import log_density
 
 from jaxfit.batch.layout import Demands
-from jaxfit.bayes.density import NOISE, Curve, Density, Structure, point_density
+from jaxfit.bayes.coordinates import bounded, from_parameters, to_parameters, unbounded
+from jaxfit.bayes.density import NOISE, Curve, Density, Structure
 from jaxfit.core.objectives import Squares
 from jaxfit.core.setup import Chunk, Function
-from jaxfit.core.sums import Tiling
+from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load
 
 DEMANDS = Demands(depth=64, chained=True)  # the depth keeps a call's draws to a few megabytes
@@ -43,31 +46,27 @@ class Brief(NamedTuple):
 class Frame(NamedTuple):
     """z = origin + factor · position, with a lower-triangular factor."""
 
-    origin: Array  # (D, C)
+    origin: Array  # (C, D)
     factor: Array  # (C, D, D)
 
     def locate(self, z: Array) -> Array:
-        """The positions of ``(K, D, C)`` coordinates."""
-        return solve_triangular(self.factor, (z - self.origin).T, lower=True).T
+        """The positions of ``(C, K, D)`` coordinates."""
+        return solve_triangular(self.factor, (z - self.origin[:, None]).mT, lower=True).mT
 
 
 class Lane(NamedTuple):
     curve: Curve
-    origin: list[Array]
-    factor: list[list[Array]]
+    frame: Frame
 
-    def z(self, position: Sequence[Array]) -> list[Array]:
-        return [
-            origin + sum(entry * along for entry, along in zip(row, position, strict=False))
-            for origin, row in zip(self.origin, self.factor, strict=True)
-        ]
+    def z(self, position: Array) -> Array:
+        return self.frame.origin + add_up(self.frame.factor * position, axis=1)
 
 
 @dataclass(frozen=True)
 class Target:
     density: Density
-    curves: Curve  # with the curves on the last axis
-    modes: Array  # (M, D, C), as z
+    curves: Curve  # with the curves on the first axis
+    modes: Array  # (C, modes, D), as z
     streams: Array
     chains: int
 
@@ -83,133 +82,114 @@ class Target:
         chunk: Chunk,
     ) -> "Target":
         (loc, scale, streams), modes = chunk.start[:3], chunk.start[3:]
-        points = load(chunk, Squares(), tiling)[0]
-        curves = Curve(points, *map(list, (modes[0], chunk.low, chunk.high, loc, scale)))
         density = Density(structure, function, constants, priors, tiling, chunk.length.max())
         free = np.array(structure.free)
-        z = _unbounded(modes[:, free], chunk.low[free], chunk.high[free])
-        return cls(density, curves, z, streams[0].astype(jnp.uint32), chains)
+        sides = (each[free] for each in (chunk.low, chunk.high, loc, scale))
+        curves = Curve(load(chunk, Squares(), tiling)[0], modes[0], *sides)
+        curves, modes = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (curves, modes[:, free]))
 
-    def parameters(self, z: Sequence[Array], curve: Curve) -> tuple[list[Array], Any]:
-        """The free parameters at ``z``, and the log of the map's Jacobian."""
-        free = self.density.structure.free
-        pairs = [_bounded(v, curve.low[i], curve.high[i]) for v, i in zip(z, free, strict=True)]
-        return [value for value, _ in pairs], sum(log_slope for _, log_slope in pairs)
+        def prepare(curve: Curve, modes: Array) -> tuple[Curve, Array]:
+            inlier = 1 - density.outlier_probability(list(modes[0]), curve)
+            points = curve.points._replace(extra={"precision": inlier * curve.points.weight**2})
+            curve = curve._replace(points=points)
+            return curve, jax.vmap(partial(from_parameters, density, curve))(modes)
 
-    def potential(self, lane: Lane, position: Sequence[Array]) -> Array:
-        return -self._log_density(self.density.model, lane.z(position), lane.curve)
+        return cls(
+            density, *jax.vmap(prepare)(curves, modes), streams[0].astype(jnp.uint32), chains
+        )
+
+    def potential(self, lane: Lane, position: Array) -> Array:
+        values, log_slope = to_parameters(self.density, lane.curve, lane.z(position))
+        return -self._log_density(self.density.model, values, lane.curve) - log_slope
 
     def lanes(self, frame: Frame) -> Lane:
         """Every chain's own copy of its curve, for ``over_lanes``."""
-        factor = [[frame.factor[:, i, j] for j in range(i + 1)] for i in range(len(frame.origin))]
-        lanes = jax.tree.map(self.spread, Lane(self.curves, list(frame.origin), factor))
-        points = jax.tree.map(lambda a: jnp.moveaxis(a, -1, self._lane_axis), lanes.curve.points)
+        lanes = jax.tree.map(self.spread, Lane(self.curves, frame))
+        points = jax.tree.map(lambda a: jnp.moveaxis(a, 0, self._lane_axis), lanes.curve.points)
         return lanes._replace(curve=lanes.curve._replace(points=points))
 
     def over_lanes(self, function: Callable) -> Callable:
         """Map ``function(lane, arguments)`` over lanes, which the arguments have first."""
         axes: Any = (self._lane_axis, *[0] * (len(Curve._fields) - 1))
-        return jax.vmap(function, (Lane(Curve(*axes), 0, 0), 0))  # type: ignore[arg-type]
+        return jax.vmap(function, (Lane(Curve(*axes), 0), 0))  # type: ignore[arg-type]
 
     def spread(self, values: Array) -> Array:
-        """From ``(..., C)`` to ``(..., lanes)``."""
-        return jnp.tile(values, self.chains)
+        """From ``(C, ...)`` to ``(lanes, ...)``."""
+        return jnp.repeat(values, self.chains, axis=0)
 
     def by_chain(self, values: Array) -> Array:
-        """From ``(..., lanes)`` to ``(..., chains, C)``."""
-        return values.reshape(*values.shape[:-1], self.chains, -1)
+        """From ``(lanes, ...)`` to ``(C, chains, ...)``."""
+        return values.reshape(-1, self.chains, *values.shape[1:])
 
     def keys(self, seed: Array) -> Array:
         """A random key for each lane, which does not depend on the curve's neighbours."""
-        root = jax.random.wrap_key_data(seed, impl=IMPL)
+        root = jax.random.wrap_key_data(seed, impl="threefry2x32")
         split = lambda stream: jax.random.split(jax.random.fold_in(root, stream), self.chains)  # noqa: E731
-        return jax.vmap(split, out_axes=1)(self.streams).ravel()
+        return jax.vmap(split)(self.streams).ravel()
 
-    def first_positions(self, modes: Array) -> Array:
-        """``(D, lanes)``: the chains take the ``(M, D, C)`` modes in turn."""
-        return jnp.concatenate([modes[i % len(modes)] for i in range(self.chains)], axis=-1)
+    def first_positions(self, frame: Frame) -> Array:
+        """The chains take the modes in turn."""
+        modes = frame.locate(self.modes)
+        return modes[:, np.arange(self.chains) % modes.shape[1]].reshape(-1, modes.shape[2])
 
     def first_frame(self) -> Frame:
         """The frame that the curvature at the best start gives."""
-        rows = jax.vmap(self._curvature_rows, -1)(self.modes[0], self.curves)
+        rows = jax.vmap(self._curvature_rows)(self.curves)
         # QR does not square the condition number. Reversing the columns makes R⁻¹ lower-triangular.
         root = jnp.linalg.qr(rows[..., ::-1], mode="r")[:, ::-1, ::-1]
         identity = jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape)
-        return Frame(self.modes[0], solve_triangular(root, identity, lower=True))
+        linear = np.isin(np.arange(root.shape[-1]), self.density.structure.linear)
+        root = jnp.where(linear[:, None], identity, root)  # these are in units of their errors
+        return Frame(self.modes[:, 0], solve_triangular(root, identity, lower=True))
 
     def report(self, frame: Frame, positions: Array) -> tuple[Array, Array]:
-        """From ``(draws, D, lanes)``, the parameters as ``(D, chains, draws, C)``, and the
+        """From ``(draws, lanes, D)``, the parameters as ``(D, chains, draws, C)``, and the
         ``(N, C)`` probabilities that the points are outliers."""
         lanes = self.lanes(frame)
 
-        def look(lane: Lane, position: list[Array]) -> tuple[list[Array], Array]:
-            free = self.parameters(lane.z(position), lane.curve)[0]
-            return free, self.density.outlier_probability(free, lane.curve)
+        def look(lane: Lane, position: Array) -> tuple[Array, Array]:
+            free = to_parameters(self.density, lane.curve, lane.z(position))[0]
+            return jnp.stack(free), self.density.outlier_probability(free, lane.curve)
 
         def add(total: Array, position: Array) -> tuple[Array, Array]:
-            free, probability = self.over_lanes(look)(lanes, list(position))
-            return total + probability, jnp.stack(free)
+            free, probability = self.over_lanes(look)(lanes, position)
+            return total + probability, free
 
-        zero = jnp.zeros((positions.shape[-1], len(self.curves.points.y)))
+        zero = jnp.zeros((positions.shape[1], self.curves.points.y.shape[1]))
         total, draws = lax.scan(add, zero, positions)
-        probability = self.by_chain(total.T).mean(1) / len(positions)
-        return jnp.moveaxis(self.by_chain(draws), 0, 2), probability
+        draws = self.by_chain(draws.swapaxes(0, 1))
+        return draws.transpose(3, 1, 2, 0), self.by_chain(total).mean(1).T / len(positions)
 
     @property
     def _lane_axis(self) -> int:
         return -1 if self.density.tiling.style == "carried" else 0
 
-    def _log_density(self, model: Callable, z: Sequence[Array], curve: Curve) -> Array:
+    def _log_density(self, model: Callable, values: Sequence[Array], curve: Curve) -> Array:
         structure = self.density.structure
-        values, log_slope = self.parameters(z, curve)
         sites = {structure.names[i]: value for i, value in zip(structure.free, values, strict=True)}
-        return log_density(model, (curve,), {}, sites)[0] + log_slope
+        with block():  # SVI calls this from within a model of its own
+            return log_density(model, (curve,), {}, sites)[0]
 
-    def _curvature_rows(self, z: Array, curve: Curve) -> Array:
+    def _curvature_rows(self, curve: Curve) -> Array:
         """A matrix whose Gram matrix is the information in the points and the priors."""
-        points, ones = curve.points, [jnp.ones(())] * len(z)
-        free, slopes = jax.jvp(lambda z: self.parameters(z, curve)[0], (list(z),), (ones,))
-        mean, nuisance = self.density.predict(free, curve, points.x)
-        inlier = jnp.sqrt(1 - point_density(mean, nuisance, points)[1])
-        _, _, scores, jacobian = self.density.derivatives(free, curve, points)
-        weight = inlier * points.weight / nuisance.get(NOISE, 1)
-        blocks = [[column * weight for column in jacobian], scores]
-        data = jax.scipy.linalg.block_diag(*(jnp.stack(block, 1) for block in blocks if block))
-        counted = jnp.tile(points.weight > 0, len(data) // len(weight))[:, None]
-        data = jnp.where(counted & jnp.isfinite(data), data * jnp.stack(slopes), 0)
+        density, points = self.density, curve.points
+        start, low, high = curve.values[np.array(density.structure.free)], curve.low, curve.high
 
-        pull = jax.grad(lambda z: self._log_density(self.density.prior_model, z, curve))
-        force, stiffness = map(jnp.stack, jax.jvp(pull, (list(z),), (ones,)))
+        def log_prior(z: Array) -> tuple[Array, Array]:
+            values, log_slopes = bounded(z, low, high)
+            total = self._log_density(density.prior_model, list(values), curve) + log_slopes.sum()
+            return total, values
+
+        at = (unbounded(start, low, high),), (jnp.ones_like(start),)
+        (force, _), (stiffness, slopes) = jax.jvp(jax.grad(log_prior, has_aux=True), *at)
         # Near a bound the prior has a slope and no curvature, and is about one unit of z wide.
-        bounded = jnp.stack([_has_bound(curve, i) for i in self.density.structure.free])
-        least = jnp.where(bounded, 0.3, jnp.where(stiffness == 0, force**2, 0))
+        least = jnp.where(stiffness == 0, force**2, 0)
+        least = jnp.where(jnp.isfinite(low) | jnp.isfinite(high), 0.3, least)
+
+        _, _, scores, jacobian = density.derivatives(list(start), curve, points)
+        noise = density.nuisance(list(start), curve).get(NOISE, 1)
+        blocks = [j * jnp.sqrt(points.extra["precision"]) / noise for j in jacobian], scores
+        data = block_diag(*(jnp.stack(part, 1) for part in blocks if part))
+        counted = jnp.tile(points.weight > 0, len(data) // len(points.y))[:, None]
+        data = jnp.where(counted & jnp.isfinite(data), data * slopes, 0)
         return jnp.concatenate([data, jnp.diag(jnp.sqrt(jnp.fmax(abs(stiffness), least)))])
-
-
-IMPL = "threefry2x32"
-
-
-def _has_bound(curve: Curve, index: int) -> Array:
-    return jnp.isfinite(curve.low[index]) | jnp.isfinite(curve.high[index])
-
-
-def _bounded(z: Array, low: Array, high: Array) -> tuple[Array, Array]:
-    """The identity, exponential or logistic map, and its log slope less a constant.
-
-    NumPyro's transforms are chosen when compiling. Here which bounds are finite is data.
-    """
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    both, either = has_low & has_high, has_low | has_high
-    from_low = has_low & ~(both & (z > 0))
-    exponent = jnp.where(either, jnp.where(from_low, z, -z), 0)
-    growth = jnp.exp(exponent)
-    damping = 1 + jnp.where(both, growth, 0)
-    distance = jnp.where(both, high - low, 1) * growth / damping
-    value = jnp.where(from_low, low + distance, high - distance)
-    return jnp.where(either, value, z), exponent - 2 * jnp.log(damping)
-
-
-def _unbounded(value: Array, low: Array, high: Array) -> Array:
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    z = jnp.log(jnp.where(has_low, value - low, 1) / jnp.where(has_high, high - value, 1))
-    return jnp.where(low == high, 0, jnp.where(has_low | has_high, z, value))

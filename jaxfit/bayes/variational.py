@@ -4,9 +4,9 @@ Each of a curve's chains becomes a run from one of its modes. The runs that do a
 best give the draws, so R-hat shows when they disagree.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,11 @@ from jaxfit.bayes.chains import Draws
 from jaxfit.bayes.density import Structure
 from jaxfit.bayes.target import DEMANDS, Lane, Target
 from jaxfit.core.setup import Chunk, Function
-from jaxfit.core.sums import Tiling
+from jaxfit.core.sums import Tiling, add_up
 
-_STEPS = 400
+_STEPS = 250
 _RATE = 0.1
-_TRIALS = 100  # draws by which each run is judged
+_TRIALS = 64  # draws by which each run is judged
 _COMPETITIVE = 2  # how far below the best evidence a run still gives draws
 
 
@@ -43,65 +43,51 @@ class Variational(NamedTuple):
         priors, seed, _ = common
         target = Target.of(self.structure, self.chains, function, tiling, constants, priors, chunk)
         frame = target.first_frame()
-        start = target.first_positions(frame.locate(target.modes))
+        start = target.first_positions(frame)
         keys = jax.vmap(jax.random.split, out_axes=1)(target.keys(seed))
         fit = target.over_lanes(lambda lane, arguments: _fit(target, lane, *arguments))
-        guide, log_weights = fit(target.lanes(frame), (list(start), keys[0]))
+        mean, factor, log_weights = fit(target.lanes(frame), (start, keys[0]))
 
-        log_weights = target.by_chain(jnp.nan_to_num(log_weights.T, nan=-jnp.inf))
-        evidence = jax.nn.logsumexp(log_weights, 0)
-        run = jnp.arange(self.chains)[:, None]
-        source = jnp.where(evidence > evidence.max(0) - _COMPETITIVE, run, evidence.argmax(0))
+        log_weights = target.by_chain(jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights))
+        evidence = jax.nn.logsumexp(log_weights, 2)
+        competitive = evidence > evidence.max(1, keepdims=True) - _COMPETITIVE
+        run = jnp.where(competitive, jnp.arange(self.chains), evidence.argmax(1, keepdims=True))
+        lane = (run + self.chains * jnp.arange(len(run))[:, None]).ravel()
 
-        def chosen(values: Array) -> Array:
-            return jnp.take_along_axis(values.reshape(source.shape), source, 0).ravel()
-
-        noise = jax.vmap(partial(jax.random.normal, shape=(len(start), self.draws)), out_axes=-1)
-        positions = jnp.stack(_shifted(jax.tree.map(chosen, guide), list(noise(keys[1]))), 1)
+        noise = jax.vmap(partial(jax.random.normal, shape=(self.draws, start.shape[1])))(keys[1])
+        positions = mean[lane] + jnp.einsum("lij,ltj->tli", factor[lane], noise)
         values, probability = target.report(frame, positions)
-        efficiency = jnp.exp(2 * evidence - jax.nn.logsumexp(2 * log_weights, 0)) / _TRIALS
-        efficiency = target.by_chain(chosen(efficiency)).mean(0)
+        efficiency = jnp.exp(2 * evidence - jax.nn.logsumexp(2 * log_weights, 2)) / _TRIALS
+        efficiency = jnp.take_along_axis(efficiency, run, 1).mean(1)
         return Draws(values, jnp.zeros_like(efficiency), efficiency), probability
 
 
-def _fit(target: Target, lane: Lane, start: list[Array], key: Array) -> tuple[dict, Array]:
-    """One run's guide, and the log importance weights of some draws from it."""
-    size, zero = len(start), jnp.zeros(())
-    potential = partial(target.potential, lane)
-    first = {
-        "mean": start,
-        "log_width": [zero] * size,
-        "shear": [[zero] * row for row in range(size)],
-    }
+def _fit(target: Target, lane: Lane, start: Array, key: Array) -> tuple[Array, Array, Array]:
+    """One run's mean and Cholesky factor, and the log importance weights of some of its draws."""
+    size = len(start)
+    standard = dist.Normal(validate_args=False).expand([size]).to_event(1)
 
+    def factor(shape: Array) -> Array:
+        return (jnp.tril(shape, -1) + jnp.eye(size)) * jnp.exp(jnp.diag(shape))[:, None]
+
+    def log_density(mean: Array, shape: Array, noise: Array) -> Array:
+        position = mean + add_up(factor(shape) * noise, axis=1)
+        return add_up(jnp.diag(shape)) - target.potential(lane, position)
+
+    # The Gaussian is a map from standard noise, which spares each step a triangular solve.
     def model() -> None:
-        # The guide's noise is the latent variable, which keeps a position a list of scalars.
-        noise = numpyro.sample("noise", dist.Normal().expand([size]).to_event(1).mask(False))
-        numpyro.factor("posterior", _log_volume(potential, numpyro.param("guide", first), noise))
+        mean, shape = numpyro.param("mean", start), numpyro.param("shape", jnp.zeros((size, size)))
+        noise = numpyro.sample("noise", standard.mask(False))
+        numpyro.factor("posterior", log_density(mean, shape, noise))
 
     def guide() -> None:
-        numpyro.sample("noise", dist.Normal().expand([size]).to_event(1))
+        numpyro.sample("noise", standard)
 
     optimizer = optax.adam(optax.cosine_decay_schedule(_RATE, _STEPS, 0.02), b2=0.95)
     svi = SVI(model, guide, optimizer, Trace_ELBO())
     fit_key, trial_key = jax.random.split(key)
     state = lax.fori_loop(0, _STEPS, lambda _, s: svi.stable_update(s)[0], svi.init(fit_key))
-    found = svi.get_params(state)["guide"]
-
-    def log_weight(noise: Array) -> Array:
-        return _log_volume(potential, found, noise) + 0.5 * (noise**2).sum()
-
-    return found, lax.map(log_weight, jax.random.normal(trial_key, (_TRIALS, size)))
-
-
-def _log_volume(potential: Callable, guide: dict, noise: Any) -> Array:
-    """The posterior's log density as one of the guide's noise."""
-    return sum(guide["log_width"]) - potential(_shifted(guide, list(noise)))
-
-
-def _shifted(guide: dict, noise: list[Array]) -> list[Array]:
-    parts = zip(guide["mean"], guide["log_width"], guide["shear"], noise, strict=True)
-    return [
-        mean + jnp.exp(log_width) * (own + sum(map(jnp.multiply, shear, noise)))
-        for mean, log_width, shear, own in parts
-    ]
+    found = svi.get_params(state)
+    trials = jax.random.normal(trial_key, (_TRIALS, size))
+    densities = lax.map(partial(log_density, found["mean"], found["shape"]), trials)
+    return found["mean"], factor(found["shape"]), densities - standard.log_prob(trials)

@@ -1,0 +1,161 @@
+"""Time the outlier mixture against plain NumPyro, measure SVI's error, or sample a real screen.
+
+    python benchmarks/mixture.py speed [--curves 1000] [--looped 8] [--vmapped 250]
+    python benchmarks/mixture.py svi [--curves 1000]
+    python benchmarks/mixture.py sarcoma PATH/sarcoma.csv [--bounded]
+
+The three samplers of `speed` get the same lines, model and priors, and their effective sample sizes
+come from one estimator. The two baselines may take the first curves only, since they are slow.
+"""
+
+import argparse
+import time
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.diagnostics import effective_sample_size
+from numpyro.infer import MCMC, NUTS
+
+import jaxfit
+
+POINTS, FRACTION = 20, 0.15
+WARMUP, DRAWS = 500, 1000  # of the baselines' one chain
+PRIORS = {
+    "intercept": dist.Normal(0.0, 300.0),
+    "slope": dist.Normal(0.0, 5.0),
+    "outlier_fraction": dist.Uniform(0.0, 0.5),
+    "outlier_mean": dist.Normal(350.0, 300.0),
+    "outlier_log_variance": dist.Normal(11.0, 1.5),
+}
+
+
+def simulate(count):
+    """Lines on the scale of Hogg's table."""
+    random, shape = np.random.default_rng(0), (count, POINTS)
+    x, sigma = random.uniform(0, 300, shape), random.uniform(10, 40, shape)
+    line = random.uniform(0, 100, (count, 1)) + random.uniform(1, 3, (count, 1)) * x
+    y = np.where(random.uniform(size=shape) < FRACTION, random.normal(350, 200, shape), line)
+    return x, y + random.normal(0, sigma), sigma
+
+
+def numpyro_model(x, y, sigma):
+    intercept, slope, fraction, mean, log_variance = map(numpyro.sample, PRIORS, PRIORS.values())
+    near = dist.Normal(intercept + slope * x, sigma).log_prob(y) + jnp.log1p(-fraction)
+    far = dist.Normal(mean, jnp.sqrt(jnp.exp(log_variance) + sigma**2)).log_prob(y)
+    numpyro.factor("y", jnp.logaddexp(near, far + jnp.log(fraction)).sum())
+
+
+def sample_one(key, *curve):
+    mcmc = MCMC(NUTS(numpyro_model), num_warmup=WARMUP, num_samples=DRAWS, progress_bar=False)
+    mcmc.run(key, *curve)
+    return mcmc.get_samples(group_by_chain=True)
+
+
+def looped(keys, *data):
+    found = [sample_one(*each) for each in zip(keys, *data, strict=True)]
+    return jax.tree.map(lambda *draws: np.stack(draws), *found)
+
+
+def timed(function, *arguments):
+    started = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments))
+    return result, time.perf_counter() - started
+
+
+def effective_draws(samples):
+    """Summed over curves, for each one's worst model parameter. ``(curves, chains, draws)`` each."""
+    each = [effective_sample_size(np.moveaxis(samples[n], 0, -1)) for n in ("intercept", "slope")]
+    return np.nansum(np.clip(np.min(each, axis=0), 0, None))
+
+
+def speed(arguments):
+    jax.config.update("jax_enable_x64", True)
+    data, keys = simulate(arguments.curves), jax.random.split(jax.random.key(0), arguments.curves)
+
+    def ours():
+        return jaxfit.fit_mixture(jaxfit.models.line, *data, priors=PRIORS)
+
+    _, cold = timed(ours)
+    posterior, warm = timed(ours)
+    chains = {name: a.reshape(len(a), 4, -1) for name, a in posterior.samples.items()}
+    rows = {"fit_mixture": (arguments.curves, effective_draws(chains), cold, warm)}
+
+    first = [array[: arguments.vmapped] for array in (keys, *data)]
+    compiled, compiling = timed(lambda: jax.jit(jax.vmap(sample_one)).lower(*first).compile())
+    samples, warm = timed(compiled, *first)
+    rows["NUTS under vmap"] = len(first[0]), effective_draws(samples), compiling + warm, warm
+
+    looped(*(array[:1] for array in (keys, *data)))
+    first = [array[: arguments.looped] for array in (keys, *data)]
+    samples, warm = timed(looped, *first)
+    rows["MCMC in a loop"] = len(first[0]), effective_draws(samples), warm, warm
+
+    print(f"JAX {jax.__version__}; {posterior.ok.mean():.1%} of {arguments.curves} curves are ok")
+    print(f"{'':16}  curves  ms/curve  ESS/curve  ESS/s warm  ESS/s with compiling")
+    for name, (count, total, cold, warm) in rows.items():
+        # Compiling is paid once, so it is spread over the whole batch for all alike.
+        each, overhead = warm / count, (cold - warm) / arguments.curves
+        rates = f"{total / warm:10.0f}  {total / count / (each + overhead):10.0f}"
+        print(f"{name:16}  {count:6}  {1e3 * each:8.1f}  {total / count:9.0f}  {rates}")
+
+
+def svi(arguments):
+    data, found = simulate(arguments.curves), {}
+    for method in "auto", "svi":
+
+        def run(method=method):
+            return jaxfit.fit_mixture(jaxfit.models.line, *data, method=method)
+
+        run()
+        found[method], seconds = timed(run)
+        print(f"{method}: {seconds:.2f} s warm, {found[method].ok.mean():.1%} ok")
+    exact, rough = found.values()
+    print("                      shift in errors (50%, 95%)   ratio of errors (5%, 50%, 95%)")
+    for name, error in exact.stderr.items():
+        shift = np.quantile(abs(rough.params[name] - exact.params[name]) / error, [0.5, 0.95])
+        ratio = np.quantile(rough.stderr[name] / error, [0.05, 0.5, 0.95])
+        print(f"{name:22}{shift.round(2)!s:29}{ratio.round(2)}")
+    miss = abs(rough.outlier_probability - exact.outlier_probability)
+    print(f"outlier probabilities differ by {np.quantile(miss, [0.5, 0.99]).round(3)} (50%, 99%)")
+
+
+def sarcoma(arguments):
+    bounds = {"e0": (0, 2), "einf": (0, 2), "ec50": (1e-3, 1e6), "slope": (0.2, 10)}
+    options = {"x": "dose_nM", "y": "viability", "by": "name", "mixture": True}
+    options["bounds"] = bounds if arguments.bounded else None
+    posterior, seconds = timed(lambda: jaxfit.fit_table("hill", arguments.path, **options))
+    print(f"{posterior} in {seconds:.0f} s, compiling included")
+    for sampler in "HMC", "NUTS":
+        chosen = posterior.sampler == sampler
+        print(f"  {sampler}: {chosen.sum()} curves, {posterior.ok[chosen].sum()} ok")
+    responds = posterior.plain.solution.chi2 < 0.5 * posterior.plain.solution.flat_cost
+    print(
+        f"  Hill explains half the variance of {responds.sum()}: {posterior.ok[responds].sum()} ok"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    commands = parser.add_subparsers(required=True)
+    parsers = {
+        function: commands.add_parser(function.__name__) for function in (speed, svi, sarcoma)
+    }
+    for function, command in parsers.items():
+        command.set_defaults(function=function)
+    for function in speed, svi:
+        parsers[function].add_argument("--curves", type=int, default=1000)
+    parsers[speed].add_argument("--looped", type=int, default=8)
+    parsers[speed].add_argument("--vmapped", type=int, default=250)
+    parsers[sarcoma].add_argument("path")
+    parsers[sarcoma].add_argument("--bounded", action="store_true")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", jaxfit.FitWarning)
+    arguments.function(arguments)
+
+
+if __name__ == "__main__":
+    main()
