@@ -54,7 +54,7 @@ def _confidence(fits: Fits, curves: Curves, reach: np.ndarray) -> list[np.ndarra
         value += curves.flat()["offset"]
     error = _errors(fits, curves)
     width = np.where(error == 0, 0, reach * error)
-    sides = [value, value - width, value + width]
+    sides: list = [value, value - width, value + width]
     link = getattr(fits.setup.objective, "link", "identity")
     if link == "identity":
         return sides

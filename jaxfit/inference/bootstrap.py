@@ -11,65 +11,63 @@ from jaxfit.core.families import Binomial, Gamma, Poisson
 from jaxfit.core.losses import Robust
 from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity, evaluate
+from jaxfit.inference.noise import critical_value, tail_of
 from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
 from jaxfit.inference.wald import Limits, log_scaled, shifted
 
 _BLOCK = 2**21  # simulated points at a time
 _TOL = 1e-3  # standard errors, far below the noise of a quantile
+_SIDES = np.array([[-1], [1]])
 
 
 def bootstrap_limits(
-    fits: Fits, tail: float, quantities: Mapping[str, Quantity], samples: int, seed: int
+    fits: Fits, level: float, quantities: Mapping[str, Quantity], samples: int, seed: int
 ) -> Limits:
-    random, logs = np.random.default_rng(seed), log_scaled(fits, quantities)
+    random, tail, logs = np.random.default_rng(seed), tail_of(level), log_scaled(fits, quantities)
     limits = {name: np.full((2, len(fits.solution.cost)), np.nan) for name in fits.params}
     for rows, part in blocks(fits, _BLOCK / samples):
-        job = settled(part)
-        # Each data set takes its own scale for a loss, as the real one did.
-        setup = job.setup._replace(objective=fits.setup.objective)
-        job = replace(
-            job, setup=setup, options=replace(job.options, tol=max(job.options.tol, _TOL))
-        )
-        held = job.curves.columns.get("y_cov", job.curves.columns["y"]).size
-        rounds = np.array_split(
-            np.arange(samples), min(-(-samples * held // (2 * _BLOCK)), samples)
-        )
-        replicas = [_replicas(part, job, len(each), quantities, random) for each in rounds]
+        refits = _refits(part, samples, random)
+        replicas = estimates(refits) | evaluate(refits, quantities)
+        # A refit that ends on a bound or is singular cannot show how far it would have strayed. If
+        # there are enough to fill a tail, the interval is made at least as wide as Wald's.
+        solution, wald = refits.solution, critical_value(part, level)
+        cut_short = (solution.at_bound > 0).any(0) | np.isinf(solution.cov).any((0, 1))
+        least = np.where(cut_short.reshape(samples, -1).mean(0) >= tail, wald, -np.inf)
         for name, (value, error) in estimates(part).items():
-            again = np.hstack([each[name] for each in replicas]).reshape(2, samples, len(rows))
-            steps = -_quantiles(_studentised(*again, value, name in logs), (1 - tail, tail))
-            steps = np.where(np.isinf(error), [[-1], [1]], steps)
-            limits[name][:, rows] = shifted(value, error, steps, name in logs)
+            values, errors = (array.reshape(samples, -1) for array in replicas[name])
+            pivots = _studentised(values, errors, value, name in logs)
+            reach = _SIDES * -_quantiles(pivots, (1 - tail, tail))
+            reach = np.where(np.isinf(error), 1, np.maximum(reach, least))
+            limits[name][:, rows] = shifted(value, error, _SIDES * reach, name in logs)
 
     job = fits.job
     for index in job.setup.free:
-        name, low = fits.names[index], job.low[index]
-        low = np.fmax(low, 0) if index in job.setup.logarithmic and np.isnan(low).all() else low
-        limits[name] = np.clip(
-            limits[name], np.fmax(low, -np.inf), np.fmin(job.high[index], np.inf)
-        )
+        own = 0 if index in job.setup.logarithmic else -np.inf
+        low, high = np.where(np.isnan(job.low[index]), own, job.low[index]), job.high[index]
+        limits[fits.names[index]] = limits[fits.names[index]].clip(low, np.fmin(high, np.inf))
     return reported(fits, limits)
 
 
-def _replicas(
-    fits: Fits,
-    job: Job,
-    count: int,
-    quantities: Mapping[str, Quantity],
-    random: np.random.Generator,
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """The estimates from ``count`` simulated copies of the batch, one whole copy after another."""
-    copy, rows = np.divmod(np.arange(count * len(job.curves)), len(job.curves))
-    again = copies(job, rows, copy)
-    shape = again.curves.columns["y"].shape
-    with np.errstate(all="ignore"):
-        drawn = {k: v.reshape(shape) for k, v in _simulate(fits, job, count, random).items()}
-    again = replace(again, curves=replace(again.curves, columns={**again.curves.columns, **drawn}))
-    outcome, start = solve(again)
-    refits = Fits(
-        job.source, job.setup, job.absolute, rows.shape, outcome.solution, start, None, None, None
-    )
-    return estimates(replace(refits, derived=evaluate(refits, quantities)))
+def _refits(fits: Fits, samples: int, random: np.random.Generator) -> Fits:
+    """The fits of simulated copies of the batch, one whole copy after another."""
+    job = settled(fits)
+    # Each data set takes its own scale for a loss, as the real one did.
+    setup = job.setup._replace(objective=fits.setup.objective)
+    job = replace(job, setup=setup, options=replace(job.options, tol=max(job.options.tol, _TOL)))
+    size = job.curves.columns.get("y_cov", job.curves.columns["y"]).size
+    at_once, parts = max(2 * _BLOCK // size, 1), []
+    for done in range(0, samples, at_once):
+        count = min(at_once, samples - done)
+        copy, rows = np.divmod(np.arange(count * len(job.curves)), len(job.curves))
+        again = copies(job, rows, copy)
+        columns = dict(again.curves.columns)
+        with np.errstate(all="ignore"):
+            for name, drawn in _simulate(fits, job, count, random).items():
+                columns[name] = drawn.reshape(columns["y"].shape)
+        outcome, start = solve(replace(again, curves=replace(again.curves, columns=columns)))
+        request = job.source, setup, job.absolute, rows.shape
+        parts.append(Fits(*request, outcome.solution, start, groups=None, kept=None, snapshot=None))
+    return Fits.concatenate(parts) if parts[1:] else parts[0]
 
 
 def _simulate(

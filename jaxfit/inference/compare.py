@@ -72,7 +72,7 @@ def compare(a: Fits, b: Fits) -> Comparison:
         comparable &= np.bincount(labels, lopsided)[labels] == 0
         a, b = _pooled(a, labels), _pooled(b, labels)
 
-    numbers = {}
+    numbers: dict[str, np.ndarray] = {}
     for name in "aic", "bic":
         first, second = information_criterion(a, name), information_criterion(b, name)
         with np.errstate(invalid="ignore"):

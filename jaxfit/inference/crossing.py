@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-_ROUNDS = 60
+_ROUNDS = 40
+_RETREATS = 3  # of the far side, after which it marks the reach of the arithmetic and no crossing
 
 
 def find_crossings(
@@ -22,10 +23,11 @@ def find_crossings(
     found = np.full(len(first), np.inf)
     which, step = np.arange(len(first)), np.minimum(first, farthest)
     inside, outside = np.zeros_like(step), np.full_like(step, np.inf)
-    last, last_height, streak = np.zeros((3, len(step)))
+    last, last_height, streak, retreats = np.zeros((4, len(step)))
     for number in range(_ROUNDS):
         height = evaluate(which, step, inside)
         below = height < 1
+        retreats += below & (step >= outside)
         outside = np.where(below, np.where(step >= outside, np.inf, outside), step)
         inside = np.where(below, step, inside)
         streak = np.where(below == (last_height < 1), streak + 1, 1)
@@ -36,13 +38,13 @@ def find_crossings(
             slow = (abs(1 - height) > 0.5 * abs(1 - last_height)) & (number > 0)
             between = np.where(usable & ~slow, secant, middle)
             # A far side that keeps being approached may have been a fit that went astray.
-            between = np.where(below & slow & (streak % 3 == 0), outside, between)
+            between = np.where(below & slow & (streak % 2 == 0), outside, between)
             growth = 3 * 2.0 ** np.maximum(streak - 3, 0)
             onward = np.where(slow & (streak > 2), np.maximum(secant, growth / 2 * step), secant)
             onward = np.minimum(np.where(usable, onward, np.inf), growth * step)
             close = (abs(height - 1) < tol) & (abs(secant - step) < 30 * tol * step)
         narrow = (outside - inside < tol * inside) | (number == _ROUNDS - 1)
-        open_ended = inside >= farthest[which]
+        open_ended = (inside >= farthest[which]) | (retreats >= _RETREATS)
         found[which] = np.where(open_ended, np.inf, np.where(close, secant, outside))
 
         last, last_height = step, height
@@ -50,7 +52,8 @@ def find_crossings(
         going = ~(close | narrow | open_ended)
         if not going.any():
             break
-        which, step, inside, outside, last, last_height, streak = (
-            array[going] for array in (which, step, inside, outside, last, last_height, streak)
+        which, step, inside, outside, last, last_height, streak, retreats = (
+            array[going]
+            for array in (which, step, inside, outside, last, last_height, streak, retreats)
         )
     return found

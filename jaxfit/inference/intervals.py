@@ -40,5 +40,5 @@ def interval(
         if samples < fewest:
             raise ValueError(f"A level of {level} needs samples={fewest} or more, not {samples}.")
         seed = fits.job.options.seed if seed is None else seed
-        limits = bootstrap_limits(fits, tail, quantities, samples, seed)
+        limits = bootstrap_limits(fits, level, quantities, samples, seed)
     return {name: (fits.shaped(low), fits.shaped(high)) for name, (low, high) in limits.items()}

@@ -22,18 +22,18 @@ from jaxfit.inference.tether import tethered
 from jaxfit.inference.wald import Limits
 
 _BLOCK = 2**22  # points in a round
-_ITERATIONS = 200
+_ITERATIONS = 100
 _FAR = 1e6  # Wald half-widths, beyond which an interval is open
 _FAR_LOG = 40.0  # likewise in e-folds, for what is searched on the log scale
 _STIFFNESS = 100.0  # of a tether: it lengthens an interval by half of its inverse square
-_LEEWAY = 1e3  # a model's own limit gives way by this factor, so that it closes no interval
+_LEEWAY = 1e3  # the factor by which one refit may change a positive parameter
 
 
 class _Searches(NamedTuple):
     """One entry for each limit. Steps are taken in the logarithm where ``log`` is true."""
 
     curve: np.ndarray
-    index: np.ndarray  # of the parameter
+    parameter: np.ndarray
     side: np.ndarray  # -1 or 1
     log: np.ndarray
     value: np.ndarray
@@ -138,7 +138,7 @@ class _Path:
         self.trend = np.zeros_like(self.anchor)
         if job.groups is None and quantity is None:
             free = list(job.setup.free)
-            column = self.solution.cov[:, np.searchsorted(free, searches.index), curve]
+            column = self.solution.cov[:, np.searchsorted(free, searches.parameter), curve]
             rate = searches.side * np.where(searches.log, searches.value, 1) / searches.error**2
             self.trend[free] = column * rate
             self.trend[self.by_factors] /= self.anchor[self.by_factors]
@@ -192,13 +192,7 @@ class _Path:
         lanes, owner = self._lanes(which)
         curves, searches = self.curves[lanes], self.searches.take(which[owner])
         job = replace(copies(self.job, curves, owner), start=start.copy())
-        for index in job.setup.logarithmic if job.groups is None else ():
-            job.low[index] = np.where(
-                np.isnan(job.low[index]), start[index] / _LEEWAY, job.low[index]
-            )
-            job.high[index] = np.where(
-                np.isnan(job.high[index]), start[index] * _LEEWAY, job.high[index]
-            )
+        _loosen(job)
         held, target = curves == searches.curve, searches.at(step[owner])
         if self.quantity:
             stiffness = np.sqrt(self.allowance[which][owner] / self.solution.n_points[curves])
@@ -208,13 +202,20 @@ class _Path:
             rows = np.nan_to_num([*extent, target, stiffness], posinf=1)
             job = tethered(job, self.quantity, rows)
         else:
-            _pin(job, searches.index, held, target)
+            _pin(job, searches.parameter, held, target)
 
         outcome, values = solve(job)
         rise = np.bincount(owner, outcome.solution.cost - self.solution.cost[curves])
         height = np.sqrt(np.maximum(rise, 0) / self.allowance[which])
         values = with_solution(job, values, outcome.solution)[: len(start)]
         return np.where(np.isnan(height), np.inf, height), values
+
+
+def _loosen(job: Job) -> None:
+    """A model's own limits only say where a search should end, so they must close no interval."""
+    logged = np.isin(range(len(job.names)), job.setup.logarithmic)[:, None]
+    np.copyto(job.low, np.where(logged, job.start / _LEEWAY, -np.inf), where=np.isnan(job.low))
+    np.copyto(job.high, np.where(logged, job.start * _LEEWAY, np.inf), where=np.isnan(job.high))
 
 
 def _pin(job: Job, index: np.ndarray, held: np.ndarray, target: np.ndarray) -> None:

@@ -65,7 +65,8 @@ def status_table(counts: Mapping[str, int], meanings: Mapping[str, str]) -> str:
     for name, count in counts.items():
         share, colour = count / sum(counts.values()), FIT if name == "converged" else DOUBTFUL
         rows.append(
-            f'<tr><td>{name}</td><td class="number">{count:,}</td><td class="number">{share:.1%}</td>'
+            f'<tr><td>{name}</td><td class="number">{count:,}</td>'
+            f'<td class="number">{share:.1%}</td>'
             f'<td class="bar"><div style="width:{share:.1%};background:{colour}"></div></td>'
             f"<td>{escape(meanings[name])}</td></tr>\n"
         )

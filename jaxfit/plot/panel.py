@@ -102,7 +102,7 @@ def _on_grids(fits: Fits, grids: list[np.ndarray], style: Style) -> list[dict[st
 
 
 def _at_points(points: dict[str, np.ndarray], with_band: bool) -> dict[str, np.ndarray]:
-    sides = {name: points[name] for name in ("low", "high") if with_band and name in points}
+    sides: dict = {name: points[name] for name in ("low", "high") if with_band and name in points}
     return {"x": points["x"], "y": points["fitted"], **sides}
 
 
