@@ -23,6 +23,7 @@ from jaxfit.catalog.database import file_list, literal, open_database
 from jaxfit.cli.demo import simulate_survey
 
 CURVES_AT_A_TIME = 10_000
+WARM_UP_CURVES = 100_000  # enough to meet the rare curves that need programs of their own
 COLUMNS = ["--x", "mjd", "--y", "flux", "--sigma", "flux_err", "--by", "object"]
 # A child's peak memory starts from its parent's, so a small process stands between the two.
 MEASURE = """
@@ -74,7 +75,7 @@ def time_fit(path):
 
     offsets = np.concatenate([[0], np.cumsum(np.bincount(column("object")))])
     columns = [column(name) for name in ("mjd", "flux", "flux_err")]
-    for ends in (offsets[: 2 * CURVES_AT_A_TIME], offsets):  # the first compiles
+    for ends in (offsets[: WARM_UP_CURVES + 1], offsets):  # the first compiles
         data = [jaxfit.Ragged(values[: ends[-1]], ends) for values in columns]
         started = time.perf_counter()
         with warnings.catch_warnings(action="ignore", category=jaxfit.FitWarning):
@@ -109,7 +110,7 @@ def main():
         folder = arguments.folder or Path(temporary)
         folder.mkdir(exist_ok=True)
         # The command's first run fills its cache of compiled programs.
-        time_command(catalog(folder, 2 * CURVES_AT_A_TIME, "together"), folder / "fits.parquet")
+        time_command(catalog(folder, WARM_UP_CURVES, "together"), folder / "fits.parquet")
         print("   curves        rows     order  scan s   fit s command s  ratio peak GB  same chi2")
         for curves in arguments.curves:
             measure(folder, curves, arguments.order)

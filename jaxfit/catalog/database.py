@@ -51,7 +51,7 @@ def open_database(scratch: Path | None = None) -> Iterator[Database]:
         except duckdb.Error as error:
             raise ValueError(f"The table cannot be read. {cause(error)}") from error
         except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB passes on Ctrl-C
+            if str(error) == "Query interrupted":  # how DuckDB passes on Ctrl-C
                 raise KeyboardInterrupt from None
             raise
 
