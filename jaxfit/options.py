@@ -5,6 +5,9 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import numpy as np
+
+from jaxfit.core.setup import Settings
 from jaxfit.messages import unknown
 
 
@@ -66,6 +69,8 @@ class Options:
             given["clip"] = Clip(given["clip"])
         if isinstance(given.get("shared"), str):
             given["shared"] = [given["shared"]]
+        if isinstance(given.get("max_iter"), Integral):
+            given["max_iter"] = min(given["max_iter"], 2**31 - 1)
         options = cls(**given)
         check_choice("method", options.method, ("lm", "gauss-newton"))
         check_positive("tol", options.tol)
@@ -76,6 +81,14 @@ class Options:
                 form = "(low, high)" if name == "bounds" else "value"
                 raise TypeError(f"{name} must be a dict by parameter: {{name: {form}}}.")
         return options
+
+    def settings(self, dtype: np.dtype, absolute: bool) -> Settings:
+        """The numbers that the solver reads as it runs."""
+        real = dtype.type
+        k = real(self.clip.k if self.clip else np.inf)
+        return Settings(
+            real(self.tol), np.int32(self.max_iter), np.bool_(absolute), k, np.False_, real(0)
+        )
 
 
 _NAMES = [option.name for option in fields(Options)]

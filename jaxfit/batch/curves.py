@@ -42,7 +42,7 @@ class Curves:
                 return tuple(align(f"x[{i}]", predictor) for i, predictor in enumerate(value))
             value = y if name == "y" else numeric(name, value)
             return (_align_ragged if offsets is not None else _align)(
-                name, value, y, name in matrices
+                name, value, y, name.partition("[")[0] in matrices
             )
 
         return cls({k: align(k, v) for k, v in columns.items() if v is not None}, shape, offsets)

@@ -12,7 +12,7 @@ from jaxfit.batch.arrays import offsets_of, spans
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.programs import Kernel
 from jaxfit.batch.source import Source
-from jaxfit.core.setup import Chunk, Settings, Setup
+from jaxfit.core.setup import Chunk, Setup
 from jaxfit.core.solution import Solution
 from jaxfit.options import Options
 
@@ -114,15 +114,11 @@ class Job:
         A chunk runs as long as its slowest curve, so it stops when few are left and those are run
         again among their own kind. They retrace the same steps, so neighbours change no answer.
         """
-        real, clip = self.source.dtype.type, self.options.clip
-        count = start.shape[1]
-        settings = Settings(
-            tol=real(self.options.tol),
-            max_iter=np.int32(min(max_iter, 2**31 - 1)),
-            absolute=np.bool_(self.absolute),
-            k=real(clip.k if clip else np.inf),
+        dtype = self.source.dtype
+        settings = self.options.settings(dtype, self.absolute)._replace(
+            max_iter=np.int32(max_iter),
             cautious=np.bool_(cautious),
-            impatience=real(_IMPATIENCE if count > 240 else 0),
+            impatience=dtype.type(_IMPATIENCE if start.shape[1] > 128 else 0),
         )
         kernel = kernels.Fit(self.setup._replace(sturdy=sturdy))
         solution, kept = self.run(kernel, start, settings, rows, groups, progress)

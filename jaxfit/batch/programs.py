@@ -28,7 +28,7 @@ class Kernel(Protocol):
 
 
 class Program(NamedTuple):
-    """``call(constants, common, block, chunks)`` gives a ``(rows, curves)`` table and the points."""
+    """``call(constants, common, block, chunks)`` gives a table of results, and one of points."""
 
     call: Callable
     unpack: Callable[[np.ndarray], Any]  # from a table's rows back to the kernel's tree
@@ -70,9 +70,9 @@ def program(
 ) -> Program:
     """Compile for arguments with this structure and these shapes and types."""
     seen: dict[str, Any] = {}
-    place = jax.sharding.SingleDeviceSharding(device)
-    arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape, sharding=place) for shape in shapes)
-    lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
+    arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
+    with jax.default_device(device):
+        lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
     edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
     pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))
 

@@ -13,9 +13,9 @@ import numpy as np
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
 from jaxfit.core.solution import Solution
+from jaxfit.core.solver import FAST_ITERATIONS
 from jaxfit.status import Status
 
-_FAST_ITERATIONS = 100
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
 
 
@@ -40,7 +40,7 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
 
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     starts, limit = first_starts(job), job.options.max_iter
-    fast = min(limit, _FAST_ITERATIONS)
+    fast = min(limit, FAST_ITERATIONS)
     best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
     solution = best.solution
 

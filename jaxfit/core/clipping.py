@@ -83,7 +83,7 @@ def revise(
     candidates = jnp.where(mask.keep & (leverage > 0.05), share, 0)
     blame = groups.largest(candidates.max(0))
     rest = jnp.maximum(total - blame, 0)
-    hidden = ~settings.absolute & jnp.isfinite(unit)  # by the scale that it inflates itself
+    hidden = setup.robust_clip & jnp.isfinite(unit)  # by the scale that it inflates itself
     stands_out = (blame > wild * jnp.maximum(rest / (task.dof - 1), floor)) & (task.dof > 3)
     alone = (beyond & (blame > 4 * rest) & (task.dof > 1)) | ((beyond | hidden) & stands_out)
     culprit = _is_row(candidates.argmax(0), candidates) & (candidates == blame)

@@ -62,16 +62,14 @@ class Problem:
     def rows(self, params: Array) -> Array:
         """[J r] for each point's first output, shaped ``(N, P + 1, C)``."""
         values, stretch = self.outward(params)
-        rows = self._each_point(self._rows, values, self.points)[1]
-        return _stack(rows[:1]) * _with_residual(stretch)
+        return _stack(self._linearize(values, self.points)[1][:1]) * _with_residual(stretch)
 
     def evaluate(self, params: Array) -> Local:
         """The cost and its quadratic model, in one pass over the points."""
         values, stretch = self.outward(params)
         stretch = _with_residual(stretch)
-        linearize = partial(self._each_point, self._rows, values)
+        linearize = partial(self._linearize, values)
         if self.setup.sturdy:
-            linearize = partial(self._carefully, values)
             cost, probe, matrix = self._accumulate(
                 linearize, lambda m, r: Triangle(m).including(r)[0]
             )
@@ -82,9 +80,11 @@ class Problem:
             cost, probe, matrix = self._add_products(linearize)
         return Local(cost, Normal(matrix * stretch * stretch[:, None]), ~jnp.isfinite(probe))
 
-    def _carefully(self, values: Array, tile: Points) -> tuple[Array, list, Array]:
-        """The rows, with differences standing in for any derivative that is not finite."""
+    def _linearize(self, values: Array, tile: Points) -> tuple[Array, list, Array]:
+        """``_rows`` for a tile. The sturdy pass mends derivatives that are not finite."""
         found = self._each_point(self._rows, values, tile)
+        if not self.setup.sturdy:
+            return found
         mend = partial(self._each_point, partial(self._rows, differences=True), values, tile)
         return lax.cond(jnp.isfinite(found[2].sum()), lambda: found, mend)
 

@@ -21,6 +21,7 @@ from jaxfit.core.sums import Tiling
 from jaxfit.core.survey import Survey, load, survey
 from jaxfit.status import Status
 
+FAST_ITERATIONS = 100  # after which a curve is handed to the sturdy solver
 POSTPONED = -2  # the status of a curve that was left for a later call
 _LOG_STRIDE = 2.0  # a logarithmic parameter changes by at most e² in a step
 

@@ -40,10 +40,17 @@ def p_flat(fits: Fits) -> np.ndarray:
     if "p_flat" in fits.remembered:
         return fits.remembered["p_flat"]
     solution, setup = fits.solution, fits.setup
-    flat = solution.flat_cost if setup.objective.flat_is_mean else _cost_of_constant(fits)
+    flat = flat_cost(fits)
     extra = max(sum(index < len(fits.model.names) for index in setup.free) - 1, 1)
     estimated = not fits.absolute or isinstance(setup.objective, Robust)
     return nested_p_value(flat - solution.cost, extra, solution.dispersion, solution.dof, estimated)
+
+
+def flat_cost(fits: Fits) -> np.ndarray:
+    """The cost of the best constant, which in a GLM is added to the offset."""
+    if fits.setup.objective.flat_is_mean and "offset" not in fits.job.curves.columns:
+        return fits.solution.flat_cost
+    return _cost_of_constant(fits)
 
 
 def nested_p_value(

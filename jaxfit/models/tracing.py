@@ -111,7 +111,7 @@ class explaining:
                 "calls numpy or scipy on its arguments. Use jax.numpy instead (import jax.numpy as "
                 "jnp; jnp.exp for np.exp), and jax.scipy for scipy."
             )
-        elif isinstance(error, errors.TracerBoolConversionError):
+        elif isinstance(error, errors.TracerBoolConversionError) or _says(error, "truth value"):
             advice = (
                 "uses a Python `if`, `and`, `or`, `min` or `max` on its arguments. Use "
                 "jax.numpy's jnp.where(condition, a, b), jnp.minimum or jnp.maximum instead."
@@ -168,4 +168,4 @@ def _describe(const: Any) -> Hashable:
 
 
 def _says(error: BaseException | None, words: str) -> bool:
-    return isinstance(error, TypeError) and words in str(error)
+    return isinstance(error, TypeError | ValueError) and words in str(error)

@@ -58,7 +58,9 @@ def fit_linear_quietly(design: Any, y: Any, sigma: Any = None, **options: Any) -
         raise ValueError("dim is for fit. Give fit_linear plain arrays, with the points last in y.")
     if options.get("link") is None:
         options["link"] = CANONICAL_LINKS.get(options.get("family") or "gaussian")
-    return run(make_job(_design_model(names), matrix, y, sigma, Options.read(options), design=True))
+    return run(
+        make_job(_design_model(names), matrix, y, sigma, Options.read(options), matrices=True)
+    )
 
 
 @lru_cache(maxsize=64)

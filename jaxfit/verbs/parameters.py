@@ -51,7 +51,7 @@ def read_parameters(model: Model, nuisance: tuple[str, ...], options: Options) -
 
     low, high = {}, {}
     for name, pair in {**model.bounds, **bounds}.items():
-        if np.isscalar(pair) or pair is None or len(pair) != 2:
+        if not hasattr(pair, "__len__") or len(pair) != 2:
             raise ValueError(f"The bounds on {name} must be a pair (low, high), not {pair!r}.")
         low[name] = -np.inf if pair[0] is None else pair[0]
         high[name] = np.inf if pair[1] is None else pair[1]

@@ -23,13 +23,13 @@ _PER_POINT = "where", "trials", "offset", "y_cov", "x_sigma", "xy_corr"
 
 
 def make_job(
-    function: Any, x: Any, y: Any, sigma: Any, options: Options, design: bool = False
+    function: Any, x: Any, y: Any, sigma: Any, options: Options, matrices: bool = False
 ) -> Job:
-    """Check a call. With ``design``, x has a row of predictors for each point."""
+    """Check a call. With ``matrices``, x has a row of numbers for each point."""
     model = as_model(function, options.p0)
     objective, absolute = choose_objective(options, sigma is not None)
     named = read_parameters(model, objective.nuisance, options)
-    curves = _read_curves(x, y, sigma, options, design)
+    curves = _read_curves(x, y, sigma, options, matrices)
     source = source_for(model, point_shape(curves, model), precision(options))
     if not source.x64:
         _check_float32(curves)
@@ -105,7 +105,7 @@ def point_shape(curves: Curves, model: Model) -> Any:
     return [column.shape[lead:] for column in x] if isinstance(x, tuple) else x.shape[lead:]
 
 
-def _read_curves(x: Any, y: Any, sigma: Any, options: Options, design: bool) -> Curves:
+def _read_curves(x: Any, y: Any, sigma: Any, options: Options, matrices: bool) -> Curves:
     if x is None or y is None:
         raise TypeError("Both x and y must be given.")
     if hasattr(sigma, "to_value") and hasattr(y, "unit"):
@@ -118,7 +118,7 @@ def _read_curves(x: Any, y: Any, sigma: Any, options: Options, design: bool) -> 
     }
     if isinstance(options.where, str):
         raise TypeError("where must be a boolean array here. An expression is for fit_table.")
-    curves = Curves.read(columns, ("y_cov", "x") if design else ("y_cov",))
+    curves = Curves.read(columns, ("y_cov", "x") if matrices else ("y_cov",))
     if options.y_cov is not None:
         size = curves.columns["y"].shape[-1]
         if not curves.dense or np.shape(options.y_cov)[-2:] != (size, size):

@@ -1,0 +1,176 @@
+"""``least_squares``: SciPy's call for residual functions, answered by the batch solver."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.batch.job import Job
+from jaxfit.batch.kernels import demands_of
+from jaxfit.batch.layout import Demands
+from jaxfit.batch.strategy import solve
+from jaxfit.core.losses import Robust
+from jaxfit.core.objectives import Squares
+from jaxfit.core.problem import Problem
+from jaxfit.core.setup import Chunk, Function, Setup
+from jaxfit.core.sums import Tiling
+from jaxfit.core.survey import load
+from jaxfit.options import Options
+from jaxfit.status import Status, warn_of_failures
+from jaxfit.verbs.request import make_job
+from jaxfit.verbs.residuals import Residuals
+
+_DEFAULT_TOLERANCE = 1e-8
+# They choose among SciPy's algorithms and its ways of getting derivatives, not among answers.
+_ALGORITHM_OPTIONS = {
+    "jac",
+    "method",
+    "x_scale",
+    "diff_step",
+    "tr_solver",
+    "tr_options",
+    "jac_sparsity",
+}
+_MESSAGES = {
+    -1: "No minimum was found: the residuals are not finite, or no step lowers the cost.",
+    0: "The limit of max_nfev evaluations was reached.",
+    1: "The gradient is below gtol.",
+    2: "The cost can fall by less than ftol of itself.",
+    3: "The distance to the minimum is below xtol.",
+}
+
+
+def least_squares(
+    fun: Callable,
+    x0: Any,
+    args: Any = (),
+    bounds: Any = (-np.inf, np.inf),
+    *,
+    kwargs: dict[str, Any] | None = None,
+    in_axes: Any = None,
+    loss: str = "linear",
+    f_scale: float = 1.0,
+    ftol: float | None = _DEFAULT_TOLERANCE,
+    xtol: float | None = _DEFAULT_TOLERANCE,
+    gtol: float | None = _DEFAULT_TOLERANCE,
+    max_nfev: int | None = None,
+    verbose: int = 0,
+    **algorithm: Any,
+) -> Any:
+    """Minimise half the sum of squares of ``fun(x, *args, **kwargs)``, as SciPy's function does.
+
+    ``fun`` must be written with ``jax.numpy``. To solve a batch, give ``in_axes``: the batch axis
+    of each of ``args``, or None for one that is common to all. ``x0`` is then ``(P,)`` or
+    ``(batch, P)``, and every field of the result has the batch as its first axis.
+
+    Returns
+    -------
+    scipy.optimize.OptimizeResult
+
+    Examples
+    --------
+    >>> def residual(k1, ligand, data):
+    ...     return data - k1 * ligand / (1 + k1 * ligand)
+    >>> least_squares(residual, 1.0, args=(np.array([1.0, 3.0]), np.array([0.75, 0.9]))).x.round(6)
+    array([3.])
+    """
+    from scipy.optimize import OptimizeResult
+
+    for name in algorithm.keys() - _ALGORITHM_OPTIONS:
+        raise TypeError(f"least_squares does not take {name}.")
+    if callable(args) or isinstance(args, str):
+        raise TypeError("The third argument is args. Derivatives are automatic, so leave out jac.")
+    start = np.atleast_1d(np.asarray(x0, float))
+    if start.ndim > 1 + (in_axes is not None):
+        raise ValueError("x0 must have one dimension, or two for a batch that in_axes describes.")
+    sides = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
+    low, high = (np.broadcast_arrays(np.asarray(side, float), start)[0] for side in sides)
+    if (low >= high).any() or (start < low).any() or (start > high).any():
+        raise ValueError("Each lower bound must be below its upper bound, with x0 between them.")
+
+    residuals = Residuals.read(fun, start, tuple(args), kwargs or {}, in_axes)
+    model, x, y = residuals.as_curves()
+    options = {
+        "p0": list(start.T),
+        "bounds": dict(zip(model.names, zip(low.T, high.T, strict=True), strict=True)),
+        "loss": loss,
+        "loss_scale": None if loss == "linear" else f_scale,
+        "tol": _tolerance(ftol, xtol, gtol),
+        "max_iter": None if max_nfev is None else max(max_nfev - 1, 1),
+    }
+    job = make_job(model, x, y, None, Options.read(options), matrices=residuals.packed)
+    solution = solve(job)[0].solution
+    at_minimum = solution.status <= Status.UNDETERMINED
+    if in_axes is None and np.isnan(solution.cost).any():
+        raise ValueError("The residuals are not finite at x0.")
+    warn_of_failures(np.where(at_minimum | (in_axes is None), 0, solution.status).astype(int))
+
+    params = solution.params.T
+    fields = _linearized(job, solution.params, residuals.size)
+    active = (params >= high).astype(int) - (params <= low)
+    optimality = np.abs(np.where(active * fields["grad"] < 0, 0, fields["grad"])).max(1)
+    status = np.where(optimality < (gtol or 0), 1, 2 if ftol else 3)
+    status = np.where(at_minimum, status, np.where(solution.status == Status.MAX_ITERATIONS, 0, -1))
+    evaluations = solution.iterations.astype(int) + 1
+    result = OptimizeResult(
+        x=params,
+        cost=solution.cost / 2,
+        **fields,
+        optimality=optimality,
+        active_mask=active,
+        nfev=evaluations,
+        njev=evaluations,
+        status=status,
+        message=np.array(list(_MESSAGES.values()), object)[status + 1],
+        success=status > 0,
+    )
+    if in_axes is None:
+        result = OptimizeResult(
+            {k: v[0] if v.ndim > 1 else v.tolist()[0] for k, v in result.items()}
+        )
+    if verbose:
+        print(*np.unique(result.message), sep="\n")
+    return result
+
+
+def _tolerance(ftol: float | None, xtol: float | None, gtol: float | None) -> float:
+    """SciPy's tolerances as a distance in standard errors: the tightest that the user set."""
+    if not (ftol or xtol or gtol):
+        raise ValueError("At least one of ftol, xtol and gtol must be positive.")
+    # The cost is quadratic in that distance, and the step and the gradient are linear in it.
+    powers = (ftol, 0.5), (xtol, 1), (gtol, 1)
+    ratios = [(tol / _DEFAULT_TOLERANCE) ** power for tol, power in powers if tol]
+    return Options.tol * min((ratio for ratio in ratios if ratio != 1), default=1)
+
+
+def _linearized(job: Job, params: np.ndarray, size: int) -> dict[str, np.ndarray]:
+    values = np.vstack([params, job.start[len(params) :]])
+    fun, jac, grad = job.run(_Linearize(job.setup), values)[0]
+    return {"fun": fun[:size].T, "jac": np.moveaxis(jac[:size], -1, 0), "grad": grad.T}
+
+
+class _Linearize(NamedTuple):
+    """The residuals, their Jacobian and the cost's gradient, weighted for a loss as SciPy's are."""
+
+    setup: Setup
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, len(self.setup.free))
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[tuple[Array, Array, Array], None]:
+        objective, params = self.setup.objective, chunk.start[: len(self.setup.free)]
+        plain = Setup(function, Squares(), self.setup.free, sturdy=True)
+        points = load(chunk, plain.objective, tiling)[0]
+        rows = Problem(plain, tiling, constants, points, chunk.length.max(), params).rows(params)
+        fun, jac = -rows[:, -1], rows[:, :-1]
+        slope = curvature = jnp.ones_like(fun)
+        if isinstance(objective, Robust):
+            _, slope, curvature = objective.shape(fun, chunk.start[-1])
+        root = jax.lax.sqrt(jnp.maximum(curvature, jnp.finfo(fun.dtype).eps))
+        return (fun, jac * root[:, None], (jac * (slope * fun)[:, None]).sum(0)), None

@@ -1,0 +1,219 @@
+"""Families, robust losses, correlated errors, errors in x and intrinsic scatter."""
+
+import jax.numpy as jnp
+import numpy as np
+import odrpack
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import jaxfit
+from jaxfit import Status, models
+from tests import hogg
+from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
+
+X = np.linspace(-1, 1, 20)
+DESIGN = np.column_stack([X**0, X])
+LINKS = sm.families.links
+
+
+def test_dobson(reference_data):
+    table = pd.read_csv(reference_data / "small/dobson.csv")
+    design = pd.get_dummies(table[["outcome", "treatment"]].astype(str), drop_first=True)
+    result = jaxfit.fit_linear(sm.add_constant(design), table.counts, family="poisson")
+    assert_allclose([result.chi2, result.aic], [5.1291, 56.76132], atol=5e-5)
+    assert_allclose([result.params["const"], result.stderr["const"]], [3.045, 0.1709], atol=5e-4)
+
+
+def test_budworm(reference_data):
+    table = pd.read_csv(reference_data / "small/budworm.csv")
+    male = table.sex == "M"
+    design = np.column_stack([np.ones(12), male, table.ldose, male * table.ldose])
+    result = jaxfit.fit_linear(design, table.numdead, family="binomial", trials=table.total)
+    assert_allclose(values(result.params), [-2.9935, 0.1750, 0.9060, 0.3529], atol=5e-5)
+    assert_allclose(result.chi2, 4.9937, atol=5e-5)
+
+
+def test_clotting(reference_data):
+    table = pd.read_csv(reference_data / "small/clotting.csv")
+    result = jaxfit.fit_linear(sm.add_constant(np.log(table.u)), table.lot1, family="gamma")
+    assert_allclose(values(result.params), [-0.0165544, 0.0153431], atol=5e-8)
+    assert_allclose(values(result.stderr), [0.0009275, 0.0004150], atol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:The .* link function")
+@pytest.mark.parametrize(
+    ("family", "link", "reference"),
+    [
+        ("poisson", None, sm.families.Poisson()),
+        ("poisson", "identity", sm.families.Poisson(LINKS.Identity())),
+        ("binomial", "probit", sm.families.Binomial(LINKS.Probit())),
+        ("gamma", "log", sm.families.Gamma(LINKS.Log())),
+    ],
+)
+def test_glms_agree_with_statsmodels(family, link, reference):
+    random = np.random.default_rng(1)
+    offset, trials = random.uniform(0, 0.3, 20), random.integers(5, 30, 20)
+    y = {
+        "poisson": random.poisson(9 + 7 * X),
+        "binomial": random.binomial(trials, stats.norm.cdf(X)),
+        "gamma": random.gamma(5, np.exp(X)),
+    }[family]
+    counted = {"trials": trials} if family == "binomial" else {}
+    result = jaxfit.fit_linear(
+        DESIGN, y, family=family, link=link, offset=offset, tol=1e-9, **counted
+    )
+    response = np.column_stack([y, trials - y]) if counted else y
+    expected = sm.GLM(response, DESIGN, reference, offset=offset).fit(tol=1e-14)
+    assert result.ok
+    assert_allclose(values(result.params), expected.params, rtol=1e-6)
+    assert_allclose(result.cov, expected.cov_params(), rtol=1e-6, atol=1e-14)
+    assert_allclose(result.predict(DESIGN, offset), expected.fittedvalues, rtol=1e-6)
+    assert_allclose(
+        [result.chi2, result.aic, result.bic], [expected.deviance, expected.aic, expected.bic_llf]
+    )
+
+
+def test_an_all_zero_group_and_a_negative_count_are_flagged(quiet):
+    design = np.column_stack([X**0, X > 0])
+    counts = np.array(
+        [np.where(X > 0, 0, 4), np.where(X > 0, -1, 4), 0 * X, np.where(X > 0.9, 0, 4)]
+    )
+    result = jaxfit.fit_linear(design, counts, family="poisson", offset=0.0)
+    assert list(result.ok) == [False, False, False, True]
+    assert list(result.status[:2]) == [Status.UNDETERMINED, Status.BAD_DATA]
+    assert_allclose(result.stderr["c0"][0], 40**-0.5)
+    assert result.stderr["c1"][0] == np.inf
+
+
+def test_separation_is_flagged(quiet):
+    overlapping = (X > 0) ^ (abs(X) < 0.1)
+    result = jaxfit.fit_linear(DESIGN, [X > 0, overlapping], family="binomial")
+    assert list(result.ok) == [False, True]
+    expected = sm.Logit(overlapping, DESIGN).fit(disp=0)
+    assert_allclose(values(result.params)[1], expected.params, atol=1e-4)
+
+
+def test_poisson_counts_of_a_faint_peak_need_no_start():
+    x = np.linspace(-6, 6, 24)
+    counts = np.random.default_rng(2).poisson(0.5 + 30 * np.exp(-0.5 * x**2), (50, 24))
+    result = jaxfit.fit(models.gaussian, x, counts, family="poisson")
+
+    def cost(p, y):
+        return -stats.poisson.logpmf(y, p[3] + p[0] * np.exp(-0.5 * ((x - p[1]) / p[2]) ** 2)).sum()
+
+    assert result.ok.all()
+    for y, found in zip(counts[:5], values(result.params), strict=False):
+        best = optimize.minimize(cost, [30, 0, 1, 0.5], (y,), "Nelder-Mead", tol=1e-9)
+        assert cost(found, y) <= best.fun + 1e-7
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan"])
+def test_losses_agree_with_scipy(loss):
+    x, y, sigma = (array[0] for array in decays(1))
+    y[[3, 11]] += 4
+    result = jaxfit.fit(decay, x, y, sigma, p0=[17, 0.6], loss=loss, loss_scale=2, tol=1e-8)
+    expected = scipy_fit(numpy_decay, x, y, sigma, [17, 0.6], loss=loss, f_scale=2)
+    assert result.ok
+    assert_allclose(values(result.params), expected.x, rtol=1e-6)
+
+
+def test_the_default_scale_comes_from_the_residuals_and_errors_are_sandwiches():
+    expected = sm.RLM(hogg.y, sm.add_constant(hogg.x)).fit(conv="coefs", tol=1e-12, maxiter=500)
+    units = np.array([1, 1e-15, 1e15])[:, None]
+    result = jaxfit.fit(models.line, hogg.x, units * hogg.y, loss="huber")
+    assert_allclose(values(result.params), units * expected.params, rtol=1e-4)
+
+    design, limit = expected.model.exog, 1.345 * expected.scale
+    bread = np.linalg.inv(design.T @ (design * (abs(expected.resid) < limit)[:, None]))
+    scores = design * np.clip(expected.resid, -limit, limit)[:, None]
+    assert_allclose(result.cov[0], bread @ scores.T @ scores @ bread * 20 / 18, rtol=1e-3)
+    assert_allclose(result.p_flat, result.p_flat[0], rtol=1e-4)
+
+
+def test_a_full_covariance_agrees_with_gls():
+    cov = 0.6 ** abs(np.subtract.outer(range(20), range(20))) * np.outer(2 + X, 2 + X)
+    y = np.random.default_rng(3).multivariate_normal(1 + 2 * X, cov, 2)
+    y[1, 5] = np.nan
+    result = jaxfit.fit_linear(DESIGN, y, y_cov=cov, absolute_sigma=False)
+    for curve, keep in enumerate(np.isfinite(y)):
+        expected = sm.GLS(y[curve, keep], DESIGN[keep], cov[np.ix_(keep, keep)]).fit()
+        assert_allclose(values(result.params)[curve], expected.params, rtol=1e-9)
+        assert_allclose(result.cov[curve], expected.cov_params(), rtol=1e-9)
+        assert_allclose(
+            [result.aic[curve], result.p_flat[curve]], [expected.aic, expected.f_pvalue]
+        )
+    with pytest.warns(jaxfit.FitWarning, match="not positive definite"):
+        assert list(jaxfit.fit_linear(DESIGN, y, y_cov=[cov, -cov]).ok) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, (35.947, 2.20053)), ({"scatter": True, "fixed": {"scatter": 0}}, (39.686, 2.17647))],
+)
+def test_hoggs_table_with_errors_in_x_and_y(options, expected):
+    errors = {"x_sigma": hogg.sigma_x[4:], "xy_corr": hogg.rho_xy[4:]}
+    result = jaxfit.fit(models.line, hogg.x[4:], hogg.y[4:], hogg.sigma_y[4:], **errors, **options)
+    assert result.ok
+    assert_allclose(values(result.params)[:2], expected, rtol=2e-5)
+
+
+def test_errors_in_x_agree_with_odrpack():
+    x, y, sigma = (array[0] for array in decays(1))
+    x = x + 0.1 * np.random.default_rng(4).normal(size=20)
+    result = jaxfit.fit(decay, x, y, sigma, x_sigma=0.1, p0=[10, 0.5], tol=1e-8)
+    expected = odrpack.odr_fit(
+        lambda x, p: numpy_decay(x, *p),
+        *(x, y, np.array([10, 0.5])),
+        weight_x=100.0,
+        weight_y=sigma**-2,
+        diff_scheme="central",
+        sstol=1e-15,
+        partol=1e-15,
+    )
+    assert result.ok
+    assert_allclose(values(result.params), expected.beta, rtol=1e-6)
+    assert_allclose(result.cov, expected.cov_beta, rtol=1e-4)
+    assert_allclose(result.chi2, expected.sum_square, rtol=1e-8)
+
+
+def test_scatter_is_the_maximum_likelihood_and_may_be_zero():
+    inflated = hogg.sigma_y * np.array([[1], [20]])
+    result = jaxfit.fit(models.line, hogg.x, [hogg.y, hogg.y], inflated, scatter=True)
+
+    def cost(p):
+        return -stats.norm.logpdf(hogg.y, p[0] + p[1] * hogg.x, np.hypot(hogg.sigma_y, p[2])).sum()
+
+    best = optimize.minimize(cost, [200, 1, 50], method="Nelder-Mead", tol=1e-10)
+    assert result.ok.all()
+    assert_allclose(values(result.params)[0], best.x, rtol=1e-4)
+    assert_allclose(result.aic[0], 2 * best.fun + 6)
+    variance = hogg.sigma_y**2 + best.x[2] ** 2
+    assert_allclose(
+        result.stderr["scatter"][0], (2 * best.x[2] ** 2 / variance**2).sum() ** -0.5, 1e-4
+    )
+    assert result.params["scatter"][1] == 0
+    assert list(result.at_bound["scatter"]) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"family": "poisson", "sigma": 1.0}, "family.*sigma"),
+        ({"loss": "huber", "clip": 3}, "loss.*clip"),
+        ({"y_cov": np.eye(20), "sigma": 1.0}, "y_cov.*sigma"),
+        ({"x_sigma": 1.0}, "x_sigma.*sigma"),
+        ({"xy_corr": 0.5, "sigma": 1.0}, "xy_corr.*x_sigma"),
+        ({"loss_scale": 2}, "loss_scale.*loss"),
+        ({"trials": 5}, "trials.*binomial"),
+        ({"link": "log"}, "link.*fit_linear"),
+        ({"family": "poison"}, "Did you mean 'poisson'"),
+        ({"scatter": True, "sigma": 1.0, "absolute_sigma": False}, "scatter.*absolute_sigma"),
+        ({"y_cov": np.triu(np.ones((20, 20)))}, "symmetric"),
+    ],
+)
+def test_what_cannot_be_combined_is_refused_by_name(options, named):
+    with pytest.raises(ValueError, match=named):
+        jaxfit.fit(lambda x, a: a * jnp.exp(x), X, X**2, **options)
