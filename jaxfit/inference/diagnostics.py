@@ -12,7 +12,7 @@ from jaxfit.core.families import Binomial
 from jaxfit.core.orthogonal import Scatter
 from jaxfit.fits import Fits
 from jaxfit.inference import patterns
-from jaxfit.inference.likelihood import _cost_of_constant
+from jaxfit.inference.likelihood import flat_cost
 from jaxfit.inference.noise import noise_factor
 from jaxfit.inference.record import Record
 from jaxfit.inference.refits import blocks, whole_group
@@ -52,7 +52,7 @@ class Diagnostics(Record):
     def r_squared(self) -> Any:
         """The share of a constant's cost that the model removes."""
         fits, solution = self._fits, self._fits.solution
-        flat = solution.flat_cost if fits.setup.objective.flat_is_mean else _cost_of_constant(fits)
+        flat = flat_cost(fits)
         with np.errstate(all="ignore"):
             if isinstance(fits.setup.objective, Scatter):  # its cost is a log-likelihood
                 return fits.shaped(-np.expm1((solution.cost - flat) / solution.n_points))
