@@ -64,7 +64,7 @@ def speed(curves: int, looped: int) -> None:
 
 
 class Case(NamedTuple):
-    """``draw(random, mean)`` gives noisy values, and ``options`` any further keywords of the fit."""
+    """``draw(random, mean)`` gives noisy values, and ``options`` are the fit's keywords."""
 
     model: Any
     x: np.ndarray

@@ -1,6 +1,6 @@
 """One page about a whole catalog, gathered batch by batch."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +53,7 @@ class Report:
         self._values = Lowest(_SAMPLED)
         self._best, self._worst = Lowest(_SHOWN), Lowest(2 * _SHOWN)
         self._candidates = Lowest(_CANDIDATES)
-        self._failures: dict[Status, Lowest] = defaultdict(lambda: Lowest(_SHOWN))
+        self._failures = {status: Lowest(_SHOWN) for status in Status if status}
 
     def add(self, result: Fits) -> None:
         """Take in one batch of fits of the same model."""
@@ -110,7 +110,7 @@ class Report:
         ]
         if self._values.items:
             parts += self._converged(np.array(self._values.items))
-        for status, examples in sorted(self._failures.items()):
+        for status, examples in self._failures.items():
             name, count = status.name.lower(), self._statuses[status.name.lower()]
             text = f"{_MEANINGS[name]} {len(examples.items)} of {count:,}, at random."
             parts.append(self._gallery(f"Not ok: {name}", text, examples.items))

@@ -1,0 +1,149 @@
+"""Batches with failed curves in them, their tables and summaries, and what compare refuses."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, stats
+
+import jaxfit
+from jaxfit import models
+from jaxfit.inference import diagnostics
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxfit.FitWarning"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
+X = np.linspace(0, 2, 20)
+LINE = models.line
+
+
+def lines(curves, noise=0.3):
+    return np.random.default_rng(0).normal(1 + 2 * X, noise, (curves, 20))
+
+
+def everything(result):
+    result = result.derive(root=lambda intercept, slope: -intercept / slope)
+    found = result.diagnostics()
+    numbers = [result.params["root"], result.stderr["root"], found.p_values["root"]]
+    numbers += [found[name] for name in found.per_curve] + [found.cooks_distance[..., 0]]
+    numbers += [*result.band(0.5), *result.band(0.5, kind="prediction")]
+    return np.array(
+        [*numbers, *result.interval()["root"], *result.interval(method="profile")["slope"]]
+    )
+
+
+def test_failed_curves_give_nan_and_spare_their_neighbours(monkeypatch):
+    y = lines(4)
+    y[1, 3], y[2, 1:] = np.inf, np.nan
+    result = jaxfit.fit(LINE, X, y.reshape(2, 2, 20), 0.3)
+    monkeypatch.setattr(diagnostics, "_BLOCK", 20)
+    found = everything(result).reshape(-1, 4)
+    assert np.isnan(found[:, 1:3]).all() and np.isfinite(found[:, ::3]).all()
+    assert_allclose(found[:, 3], everything(jaxfit.fit(LINE, X, y[3], 0.3)), 1e-9)
+    limits = result.interval(method="bootstrap")["slope"]
+    assert (np.isnan(limits) == ~result.ok).all()
+    assert "an infinite value at row 3" in result[0, 1].summary()
+
+
+def test_no_curves():
+    result = jaxfit.fit(LINE, X, lines(0), 0.3)
+    assert everything(result).shape[1:] == (0,)
+    assert result.summary().startswith("0 fits of line")
+
+
+def test_no_freedom_and_no_noise():
+    y = np.array([1 + 2 * X] * 2)
+    y[0, 2:] = np.nan
+    for method in "wald", "profile", "bootstrap":
+        limits = jaxfit.fit(LINE, X, y).interval(method=method)["slope"]
+        assert_allclose(np.transpose(limits), [[-np.inf, np.inf], [2, 2]])
+
+
+def test_fixed_parameters_have_no_width_and_no_test():
+    y = lines(1)[0]
+    result = jaxfit.fit(LINE, X, y, fixed={"intercept": 1})
+    slope = X @ (y - 1) / (X @ X)
+    error = np.sqrt(np.sum((y - 1 - slope * X) ** 2) / 19 / (X @ X))
+    for method in "wald", "profile":
+        limits = result.interval(method=method)
+        assert limits["intercept"] == (1, 1)
+        assert_allclose(limits["slope"], stats.t.interval(0.95, 19, slope, error))
+    assert result.band(0) == (1, 1)
+    assert np.isnan(result.diagnostics().t_values["intercept"])
+    assert "fixed" in result.summary()
+
+
+def test_a_model_that_is_not_pointwise_sees_only_the_points_that_are_present():
+    def shifted(x, intercept, slope):
+        return intercept + slope * (x - x.mean())
+
+    y = lines(1)[0]
+    y[:4] = np.nan
+    result = jaxfit.fit(shifted, X, y)
+    centred = X[4:] - X[4:].mean()
+    assert_allclose(result.diagnostics().leverage[4:], 1 / 16 + centred**2 / (centred @ centred))
+    line = stats.linregress(centred, y[4:])
+    expected = stats.t.interval(0.95, 14, line.intercept, line.intercept_stderr)
+    assert_allclose(result.interval(method="profile")["intercept"], expected)
+
+
+def test_summary_of_a_batch_counts_what_rejects_sigma():
+    y = lines(200, np.repeat([0.3, 0.6], 100)[:, None])
+    chi2 = np.polyfit(X, y.T, 1, full=True)[1] / 0.3**2
+    rejected = (stats.chi2.sf(chi2, 18) < 0.01).sum()
+    result = jaxfit.fit(LINE, X, np.r_[y, [X * np.nan]], 0.3)
+    text = result.summary()
+    assert f"chi2 rejects sigma (p < 0.01) in {rejected} of 200" in text
+    assert ["too_few_points", "1", "0.5%"] in [line.split() for line in text.splitlines()]
+    assert result.without_data().summary() == text
+
+
+def test_diagnostics_by_key_and_as_a_table():
+    table = {"id": ["1E5"] * 20 + ["007"] * 20, "x": np.tile(X, 2), "y": lines(2).ravel()}
+    found = jaxfit.fit_table(LINE, table, x="x", y="y", by="id").diagnostics()
+    frame = found.to_pandas()
+    assert frame["id"].tolist() == ["1E5", "007"]
+    line = stats.linregress(X, lines(2)[1])
+    assert_allclose([frame["r_squared"][1], found["r_squared"][1]], line.rvalue**2)
+    assert_allclose(frame["slope_p"][1], line.pvalue)
+    with pytest.raises(KeyError, match="Did you mean 'r_squared'"):
+        found["rsquared"]
+
+
+def test_scatter_against_none_and_its_profile():
+    y = lines(1, 0.4)[0]
+    plain, scattered = (jaxfit.fit(LINE, X, y, 0.3, scatter=flag) for flag in (False, True))
+    squares = np.polyfit(X, y, 1, full=True)[1][0]
+
+    def rise(variance):
+        return squares / variance + 20 * np.log(variance * 20 / squares) - 20
+
+    assert_allclose(
+        jaxfit.compare(plain, scattered).p_value, stats.chi2.sf(rise(0.09), 1) / 2, 1e-6
+    )
+    top = optimize.brentq(lambda v: rise(v) - stats.t.ppf(0.975, 17) ** 2, squares / 20, 9)
+    assert_allclose(scattered.interval(method="profile")["scatter"], [0, np.sqrt(top - 0.09)], 1e-4)
+
+
+def test_robust_fits_are_compared_at_one_scale():
+    y = 1 + np.random.default_rng(1).standard_t(3, (1500, 20))
+    flat = jaxfit.fit(LINE, X, y, loss="huber", bounds={"slope": (0, 0)})
+    p_values = jaxfit.compare(flat, jaxfit.fit(LINE, X, y, loss="huber")).p_value
+    assert_allclose([(p_values < 0.05).mean(), (p_values < 0.5).mean()], [0.05, 0.5], atol=0.03)
+
+
+def test_compare_needs_the_same_points_and_noise():
+    y = lines(2)
+    result = jaxfit.fit(LINE, X, y, 0.3)
+    for other, message in [
+        (result[0], "shapes are"),
+        (jaxfit.fit(LINE, X, y + 1, 0.3), "differ in y"),
+        (jaxfit.fit(LINE, X, y, 0.2), "differ in sigma"),
+        (jaxfit.fit(LINE, X, y), "one noise model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jaxfit.compare(result, other)
+    y[0, 0] = np.nan
+    found = jaxfit.compare(result, jaxfit.fit(LINE, X, y, 0.3))
+    assert_allclose(found.delta_aic, [np.nan, 0])
+    assert np.isnan(found.p_value).all()  # neither has more parameters

@@ -1,0 +1,164 @@
+import lmfit
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, stats
+
+import jaxfit
+from jaxfit import models
+from jaxfit.inference import bootstrap, profile
+from tests import hogg
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+DOSES = np.r_[0, 0, np.geomspace(0.01, 100, 22)]
+TRUTH = {"e0": 1, "einf": 0.1, "ec50": 1, "slope": 1.2}
+X = np.linspace(0, 2, 20)
+DESIGN = np.c_[np.ones(20), X]
+
+
+def hill(dose, e0, einf, ec50, slope):
+    return e0 + (einf - e0) * dose**slope / (dose**slope + ec50**slope)
+
+
+def responses(curves, seed=0, **changes):
+    mean = hill(DOSES, **TRUTH | changes)
+    return np.random.default_rng(seed).normal(mean, 0.05, (curves, len(DOSES)))
+
+
+def lmfit_profile(function, y, start):
+    params = lmfit.create_params(**start)
+    minimizer = lmfit.Minimizer(lambda p: function(DOSES, **p.valuesdict()) - y, params)
+    found = lmfit.conf_interval(minimizer, minimizer.leastsq(), sigmas=[0.95])
+    return {name: (limits[0][1], limits[-1][1]) for name, limits in found.items()}
+
+
+def test_profile_agrees_with_lmfit():
+    y = responses(3)
+    result = jaxfit.fit(models.hill, DOSES, y)
+    found = result.derive(ec90=lambda ec50, slope: ec50 * 9 ** (1 / slope)).interval(
+        method="profile"
+    )
+
+    def by_ec90(dose, e0, einf, ec90, slope):
+        return hill(dose, e0, einf, ec90 / 9 ** (1 / slope), slope)
+
+    for curve in range(3):
+        expected = lmfit_profile(hill, y[curve], TRUTH)
+        start = {"e0": 1, "einf": 0.1, "ec90": 6, "slope": 1.2}
+        expected["ec90"] = lmfit_profile(by_ec90, y[curve], start)["ec90"]
+        for name, limits in expected.items():
+            assert_allclose(np.array(found[name])[:, curve], limits, atol=5e-4 * np.ptp(limits))
+
+
+def test_profile_is_open_where_the_data_give_no_limit():
+    y = responses(1, ec50=300)[0]  # it never levels off
+    limits = jaxfit.fit(models.hill, DOSES, y).interval(method="profile")
+    assert 10 < limits["ec50"][0] < 300 and limits["ec50"][1] == np.inf
+    assert limits["einf"][0] == -np.inf and 0.1 < limits["einf"][1] < 1
+    bounded = jaxfit.fit(models.hill, DOSES, y, bounds={"einf": (0, 1)}).interval(method="profile")
+    assert bounded["einf"][0] == 0 and 300 < bounded["ec50"][1] < np.inf
+
+
+def test_poisson_profile_follows_the_likelihood():
+    y = np.random.default_rng(1).poisson(np.exp(X - 1))
+
+    def rise(slope):  # the intercept has a closed form
+        shape = np.exp(slope * X)
+        return -2 * stats.poisson.logpmf(y, shape * y.sum() / shape.sum()).sum()
+
+    best = optimize.minimize_scalar(rise)
+    expected = [
+        optimize.brentq(lambda b: rise(b) - best.fun - stats.chi2.ppf(0.9, 1), best.x, far)
+        for far in (-9, 9)
+    ]
+    result = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X)
+    assert_allclose(result.interval(0.9, "profile")["c1"], expected, atol=1e-4)
+
+
+def test_wald_is_on_the_log_scale_for_a_concentration():
+    y = responses(1, einf=0.85)[0]
+    best, cov = optimize.curve_fit(
+        lambda x, e0, einf, u, slope: hill(x, e0, einf, np.exp(u), slope), DOSES, y, [1, 0.8, 0, 1]
+    )
+    expected = np.exp(stats.t.interval(0.95, 20, best[2], np.sqrt(cov[2, 2])))
+    assert_allclose(jaxfit.fit(models.hill, DOSES, y).interval()["ec50"], expected, 1e-3)
+
+
+def test_bootstrap_of_a_line_is_students_t_and_seeded():
+    x, y = hogg.x[4:10], hogg.y[4:10]
+    result, line = jaxfit.fit(models.line, x, y), stats.linregress(x, y)
+    found = result.interval(method="bootstrap", samples=40_000)["slope"]
+    assert_allclose(
+        found, stats.t.interval(0.95, 4, line.slope, line.stderr), atol=0.12 * line.stderr
+    )
+    first, same, other = (result.interval(method="bootstrap", seed=seed) for seed in (1, 1, 2))
+    assert first == same != other
+
+
+def test_an_estimate_on_a_bound_still_has_an_interval():
+    y = np.random.default_rng(2).normal(2 * X, 0.3, (400, 20))
+    result = jaxfit.fit(models.line, X, y, bounds={"slope": (None, 2.02)})
+    assert result.at_bound["slope"].mean() > 0.3
+    for method in "profile", "bootstrap":
+        low, high = result.interval(method=method)["slope"]
+        assert (high <= 2.02).all() and (low < result.params["slope"]).all()
+        assert ((low <= 2) & (high >= 2)).mean() > 0.92
+
+
+def test_blocks_change_nothing_but_the_draws(monkeypatch):
+    result = jaxfit.fit(models.hill, DOSES, responses(6).reshape(2, 3, -1))
+    whole = {method: result.interval(method=method) for method in ("profile", "bootstrap")}
+    monkeypatch.setattr(profile, "_BLOCK", 400)
+    monkeypatch.setattr(bootstrap, "_BLOCK", 5000)
+    assert_array_equal(result.interval(method="profile")["ec50"], whole["profile"]["ec50"])
+    assert_allclose(result.interval(method="bootstrap")["ec50"], whole["bootstrap"]["ec50"], 0.08)
+
+
+def noisy(case, random, shape):
+    """A fit of simulated curves, its true parameters, the true means, and new points."""
+    if case == "hill":
+        mean, (y, new) = hill(DOSES, **TRUTH), (responses(shape[0], seed) for seed in (3, 4))
+        return jaxfit.fit(models.hill, DOSES, y), TRUTH, mean, new
+    if case == "poisson":
+        mean = np.exp(3 + X)
+        y, new = random.poisson(mean, (2, *shape))
+        fit = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X)
+        return fit, {"c0": 3, "c1": 1}, mean, new
+    x, mean, truth = X, 1 + 2 * X, {"intercept": 1, "slope": 2}
+    y, new = random.normal(mean, 0.3, (2, *shape))
+    options = {"loss": "huber"} if case == "huber" else {"sigma": 0.3, "x_sigma": 0.1}
+    if case == "x_sigma":
+        x = random.normal(X, 0.1, shape)
+    return jaxfit.fit(models.line, x, y, **options), truth, mean, new
+
+
+@pytest.mark.parametrize("case", ["hill", "poisson", "huber", "x_sigma"])
+def test_coverage(case):
+    result, truth, mean, new = noisy(case, np.random.default_rng(5), (1000, 20))
+    x = {"hill": DOSES, "poisson": None}.get(case, X)
+    pairs = [(result.band(x, 0.9), mean), (result.band(x, 0.9, "prediction"), new)]
+    for method, options in ("wald", {}), ("profile", {}), ("bootstrap", {"samples": 39}):
+        limits = result.interval(0.9, method, **options)
+        pairs += [(limits[name], value) for name, value in truth.items()]
+    shares = [np.mean((low <= value) & (value <= high)) for (low, high), value in pairs]
+    assert_allclose(shares, 0.9, atol=0.033)  # 3.5 standard errors
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda r: r.interval(95), "between 0 and 1"),
+        (lambda r: r.interval(method="profil"), "Did you mean 'profile'"),
+        (lambda r: r.interval(seed=1), 'without method="bootstrap"'),
+        (lambda r: r.interval(0.99, "bootstrap", samples=50), "samples=199 or more"),
+        (lambda r: r.without_data().interval(method="profile"), "needs the fitted points"),
+        (lambda r: r.band(1, kind="predict"), "Did you mean 'prediction'"),
+        (lambda r: r.band(1, sigma=1), 'need kind="prediction"'),
+        (lambda r: r.band(1, kind="prediction", trials=5), 'without family="binomial"'),
+        (lambda r: r.band([1, 2], kind="prediction", sigma=[1, 2, 3]), "sigma has shape"),
+        (lambda r: r.band(1, kind="prediction", sigma=-1), "must not be negative"),
+    ],
+)
+def test_faults_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(jaxfit.fit(models.line, hogg.x, hogg.y))
