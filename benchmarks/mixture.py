@@ -1,11 +1,11 @@
 """Time the outlier mixture against plain NumPyro, measure SVI's error, or sample a real screen.
 
-    python benchmarks/mixture.py speed [--curves 1000] [--looped 8] [--vmapped 250]
+    python benchmarks/mixture.py speed [--curves 1000] [--looped 3] [--vmapped 50]
     python benchmarks/mixture.py svi [--curves 1000]
     python benchmarks/mixture.py sarcoma PATH/sarcoma.csv [--bounded]
 
-The three samplers of `speed` get the same lines, model and priors, and their effective sample sizes
-come from one estimator. The two baselines may take the first curves only, since they are slow.
+The samplers of `speed` get the same lines, model and priors, and their effective sample sizes
+come from one estimator. The baselines take the first curves only, since they are slow.
 """
 
 import argparse
@@ -55,8 +55,8 @@ def sample_one(key, *curve):
     return mcmc.get_samples(group_by_chain=True)
 
 
-def looped(keys, *data):
-    found = [sample_one(*each) for each in zip(keys, *data, strict=True)]
+def looped(*arguments):
+    found = [sample_one(*each) for each in zip(*arguments, strict=True)]
     return jax.tree.map(lambda *draws: np.stack(draws), *found)
 
 
@@ -67,7 +67,7 @@ def timed(function, *arguments):
 
 
 def effective_draws(samples):
-    """Summed over curves, for each one's worst model parameter. ``(curves, chains, draws)`` each."""
+    """The sum over curves, of the worst model parameter's. Each is ``(curves, chains, draws)``."""
     each = [effective_sample_size(np.moveaxis(samples[n], 0, -1)) for n in ("intercept", "slope")]
     return np.nansum(np.clip(np.min(each, axis=0), 0, None))
 
@@ -89,8 +89,8 @@ def speed(arguments):
     samples, warm = timed(compiled, *first)
     rows["NUTS under vmap"] = len(first[0]), effective_draws(samples), compiling + warm, warm
 
-    looped(*(array[:1] for array in (keys, *data)))
     first = [array[: arguments.looped] for array in (keys, *data)]
+    looped(*(array[:1] for array in first))
     samples, warm = timed(looped, *first)
     rows["MCMC in a loop"] = len(first[0]), effective_draws(samples), warm, warm
 
@@ -128,7 +128,7 @@ def sarcoma(arguments):
     options = {"x": "dose_nM", "y": "viability", "by": "name", "mixture": True}
     options["bounds"] = bounds if arguments.bounded else None
     posterior, seconds = timed(lambda: jaxfit.fit_table("hill", arguments.path, **options))
-    print(f"{posterior} in {seconds:.0f} s, compiling included")
+    print(f"{posterior} in {seconds:.0f} s ({time.process_time():.0f} s of processor time)")
     for sampler in "HMC", "NUTS":
         chosen = posterior.sampler == sampler
         print(f"  {sampler}: {chosen.sum()} curves, {posterior.ok[chosen].sum()} ok")
@@ -148,8 +148,8 @@ def main():
         command.set_defaults(function=function)
     for function in speed, svi:
         parsers[function].add_argument("--curves", type=int, default=1000)
-    parsers[speed].add_argument("--looped", type=int, default=8)
-    parsers[speed].add_argument("--vmapped", type=int, default=250)
+    parsers[speed].add_argument("--looped", type=int, default=3)
+    parsers[speed].add_argument("--vmapped", type=int, default=50)
     parsers[sarcoma].add_argument("path")
     parsers[sarcoma].add_argument("--bounded", action="store_true")
     arguments = parser.parse_args()

@@ -17,7 +17,6 @@ from jaxfit.core.sums import Tiling, over_tiles
 NOISE = "noise"
 FRACTION, MEAN, LOG_VARIANCE = "outlier_fraction", "outlier_mean", "outlier_log_variance"
 OUTLIERS = FRACTION, MEAN, LOG_VARIANCE
-_LONG_SUM = 24  # points that a joint reduction needs in order to fill the vectors
 
 
 class Structure(NamedTuple):
@@ -160,11 +159,11 @@ class Density:
     def _fold(self, terms: Callable[[Points], Any], points: Points) -> Any:
         """Sum a tree of terms over the points that have weight, as the tiling says."""
         rows, style = self.tiling
-        if style == "joint" and self.function.pointwise:
-            rows = max(rows, _LONG_SUM)
+        if style == "native":
+            rows = 1  # a point at a time, so that under vmap the lanes fill the vectors
 
         def first(tile: Points) -> Points:
-            return jax.tree.map(lambda a: a[0] if style == "carried" else a[:rows], tile)
+            return jax.tree.map(lambda a: a[0] if style == "native" else a[:rows], tile)
 
         def add(left: Any, right: Any) -> Any:
             return jax.tree.map(lax.add, left, right)
@@ -180,4 +179,4 @@ class Density:
             return add(totals, jax.tree.map(jnp.sum, found))
 
         zeros = jax.tree.map(lambda a: jnp.zeros((), a.dtype), counted.eval_shape(first(points)))
-        return over_tiles(update, zeros, points, self.count, rows)
+        return self.tiling.routine(lambda: over_tiles(update, zeros, points, self.count, rows))()

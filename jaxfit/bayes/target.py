@@ -25,7 +25,7 @@ from jaxfit.core.setup import Chunk, Function
 from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load
 
-DEMANDS = Demands(depth=64, chained=True)  # the depth keeps a call's draws to a few megabytes
+DEMANDS = Demands(heavy=True, depth=64)  # the depth keeps a call's draws to a few megabytes
 
 
 class Brief(NamedTuple):
@@ -162,7 +162,7 @@ class Target:
 
     @property
     def _lane_axis(self) -> int:
-        return -1 if self.density.tiling.style == "carried" else 0
+        return -1 if self.density.tiling.style == "native" else 0
 
     def _log_density(self, model: Callable, values: Sequence[Array], curve: Curve) -> Array:
         structure = self.density.structure
