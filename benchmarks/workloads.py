@@ -13,6 +13,14 @@ class Workload(NamedTuple):
     sigma: np.ndarray
     p0: list[float]
 
+    def first(self, curves):
+        return self._replace(x=self.x[:curves], y=self.y[:curves], sigma=self.sigma[:curves])
+
+    def chi2(self, params):
+        """For ``(curves, P)`` parameters."""
+        fitted = self.model(np)(self.x, *params.T[..., None])
+        return (((self.y - fitted) / self.sigma) ** 2).sum(1)
+
 
 def simulate(model, x, truth, noise, p0, random):
     sigma = noise * random.uniform(0.7, 1.3, x.shape)
@@ -57,6 +65,19 @@ def bazin(curves, seed=0, points=100):
     x = np.sort(random.uniform(-30, 120, (curves, points)))
     truth = uniform(random, curves, (200, 1000), (-10, 10), (-5, 5), (2, 6), (15, 45))
     return simulate(model, x, truth, 15, [500.0, 0.0, 0.0, 4.0, 30.0], random)
+
+
+def hill(dose, e0, einf, ec50, slope):
+    return e0 + (einf - e0) / (1 + (ec50 / dose) ** slope)
+
+
+def plates(groups, curves, seed=0):
+    """Dose-response curves whose plateaus are common to each group."""
+    random = np.random.default_rng(seed)
+    x = np.tile(np.logspace(-2, 2, 16), (groups, curves, 1))
+    plateaus = random.uniform([-0.1, 0.8], [0.1, 1.2], (groups, 1, 1, 2)).transpose(3, 0, 1, 2)
+    shapes = random.uniform([0.3, 0.7], [3, 2], (groups, curves, 1, 2)).transpose(3, 0, 1, 2)
+    return x, hill(x, *plateaus, *shapes) + 0.03 * random.normal(size=x.shape)
 
 
 STANDARD = {"binding": binding, "logistic": logistic, "Bazin": bazin}

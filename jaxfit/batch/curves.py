@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxfit.batch.arrays import numeric, offsets_of, spans
+from jaxfit.batch.layout import length_classes
 from jaxfit.core.points import present
 from jaxfit.ragged import Ragged
 
@@ -54,13 +56,17 @@ class Curves:
     def dense(self) -> bool:
         return self.ragged_offsets is None
 
-    @property
+    @cached_property
+    def classes(self) -> dict[int, int]:
+        return length_classes(self.lengths)
+
+    @cached_property
     def lengths(self) -> np.ndarray:
         if self.ragged_offsets is None:
             return np.full(len(self), self.columns["y"].shape[1])
         return np.diff(self.ragged_offsets)
 
-    @property
+    @cached_property
     def offsets(self) -> np.ndarray:
         return offsets_of(self.lengths) if self.ragged_offsets is None else self.ragged_offsets
 

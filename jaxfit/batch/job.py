@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.batch import kernels, schedule
+from jaxfit.batch import kernels, layout, schedule
 from jaxfit.batch.arrays import offsets_of, spans
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.programs import Kernel
@@ -15,8 +15,6 @@ from jaxfit.batch.source import Source
 from jaxfit.core.setup import Chunk, Setup
 from jaxfit.core.solution import Solution
 from jaxfit.options import Options
-
-_IMPATIENCE = 1 / 12
 
 
 class Outcome(NamedTuple):
@@ -93,7 +91,7 @@ class Job:
         groups: np.ndarray | None = None,
         progress: Callable[[int], Any] | None = None,
     ) -> tuple[Any, np.ndarray | None]:
-        """Apply a kernel to the curves numbered ``rows``. ``start`` has a column for each of those."""
+        """Apply a kernel to the curves numbered ``rows``; ``start`` has a column for each."""
         pick = slice(None) if rows is None else rows
         lengths = self.curves.lengths[pick]
         per_curve = Chunk({}, lengths, start, self.low[:, pick], self.high[:, pick], groups)
@@ -118,7 +116,7 @@ class Job:
         settings = self.options.settings(dtype, self.absolute)._replace(
             max_iter=np.int32(max_iter),
             cautious=np.bool_(cautious),
-            impatience=dtype.type(_IMPATIENCE if start.shape[1] > 128 else 0),
+            impatience=dtype.type(layout.impatience(start.shape[1])),
         )
         kernel = kernels.Fit(self.setup._replace(sturdy=sturdy))
         solution, kept = self.run(kernel, start, settings, rows, groups, progress)

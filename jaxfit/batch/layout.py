@@ -1,6 +1,8 @@
 """How curves are dealt into chunks, and what shape of chunk suits the back end."""
 
+from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +13,10 @@ from jaxfit.core.sums import Tiling
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 _LANES = 64
-_NARROWEST = 24
+_ACCELERATOR_LANES = 4096  # at the least
+_ACCELERATOR_CELLS = 2**23  # at the most, so that a batch of any size fits in its memory
+_LADDER = 24 << np.arange(40)  # the widths
+_SMALL_GROUP = 32  # groups up to this size share one program
 _LONG = 1536  # beyond this many points a curve fills the vectors by itself
 _CHEAP_PADDING = 2e7  # cells of padding that cost far less than compiling another program
 EMPTY = -1
@@ -47,6 +52,11 @@ def machine() -> Machine:
     return Machine(tuple(jax.local_devices()), jax.default_backend() != "cpu")
 
 
+def impatience(count: int) -> float:
+    """The share of a chunk's curves that it need not wait for, in a batch of this many."""
+    return 1 / 12 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * _LANES) else 0
+
+
 def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     if device.platform != "cpu":
         return {}
@@ -59,72 +69,85 @@ def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     return options
 
 
+def length_classes(lengths: np.ndarray) -> dict[int, int]:
+    """The few widths that a batch is padded to, from the widest, and how many curves each takes."""
+    steps = _LADDER.searchsorted(lengths if lengths.min() < lengths.max() else lengths[:1])
+    counts = np.bincount(steps) * (len(lengths) // len(steps))
+    classes: dict[int, int] = {}
+    widest, left = 0, len(lengths)
+    for step in counts.nonzero()[0][::-1]:
+        width, count = int(_LADDER[step]), int(counts[step])
+        if not classes or (widest - width) * left > _CHEAP_PADDING or widest > _LONG >= width:
+            widest = width
+        classes[widest], left = classes.get(widest, 0) + count, left - count
+    return classes
+
+
 def deal(
-    lengths: np.ndarray, groups: np.ndarray | None, demands: Demands, accelerated: bool
-) -> list[tuple[Layout, np.ndarray]]:
-    """For each layout that is needed, the curves' positions as ``(chunks, lanes)``."""
-    sizes = np.ones(1, int)
+    lengths: np.ndarray,
+    groups: np.ndarray | None,
+    classes: dict[int, int],
+    demands: Demands,
+    accelerated: bool,
+) -> Iterator[tuple[Layout, np.ndarray]]:
+    """For each layout that is needed, the curves' positions as ``(chunks, lanes)``.
+
+    ``classes`` are the whole batch's, so that a part that is run again needs no new program.
+    """
     if groups is not None:
         members = np.argsort(groups, kind="stable")
         _, firsts, sizes = np.unique(groups[members], return_index=True, return_counts=True)
         lengths = np.maximum.reduceat(lengths[members], firsts)
 
-    plans = []
-    for width, units in _length_classes(lengths, demands.exact):
+    for width, units in _by_width(lengths, None if demands.exact else classes):
+        count = len(units) if accelerated else classes.get(width, len(units))
         if groups is None:
-            layout = _layout(width, len(units), 1, demands, accelerated)
-            slots = np.full(-(-len(units) // layout.lanes) * layout.lanes, EMPTY)
-            slots[: len(units)] = units
-            plans.append((layout, slots.reshape(-1, layout.lanes)))
+            layout = _layout(width, count, 1, demands, accelerated)
+            padding = np.full(-len(units) % layout.lanes, EMPTY)
+            yield layout, np.concatenate([units, padding]).reshape(-1, layout.lanes)
             continue
-        room = np.where(sizes[units] <= 30, 30, _ceiling(sizes[units], 2))
+        room = np.maximum(_power_above(sizes[units], 2), _SMALL_GROUP if width <= _LONG else 2)
         for largest in np.unique(room):
             chosen = units[room == largest]
-            layout = _layout(width, len(chosen), int(largest), demands, accelerated)
-            plans.append((layout, _pack(members, firsts[chosen], sizes[chosen], layout.lanes)))
-    return plans
+            layout = _layout(width, count, int(largest), demands, accelerated)
+            yield layout, _pack(members, firsts[chosen], sizes[chosen], layout.lanes)
 
 
-def _length_classes(lengths: np.ndarray, exact: bool) -> list[tuple[int, np.ndarray]]:
+def _by_width(lengths: np.ndarray, classes: dict[int, int] | None) -> list[tuple[int, np.ndarray]]:
     """Widths, and the curves of each from the longest down, so that a chunk's are alike."""
     longest = int(lengths.max())
     if longest == lengths.min():
-        return [(max(longest, 1) if exact else _width(longest), np.arange(len(lengths)))]
+        width = min(w for w in classes if w >= longest) if classes else max(longest, 1)
+        return [(width, np.arange(len(lengths)))]
     # Sixteen-bit keys get a radix sort.
-    keys = (longest - lengths).astype(np.uint16 if longest < 2**16 else np.int64)
-    order = np.argsort(keys, kind="stable")
-    widths = np.maximum(lengths[order], 1) if exact else _width(lengths[order])
-    edges = [0]
-    changes = [*np.flatnonzero(np.diff(widths)) + 1, len(order)]
-    for begin in changes[:-1]:
-        widest = widths[edges[-1]]
-        waste = (widest - widths[begin]) * (len(order) - begin)
-        if exact or waste > _CHEAP_PADDING or widest > _LONG >= widths[begin]:
-            edges.append(begin)
-    return [(int(widths[a]), order[a:b]) for a, b in zip(edges, [*edges[1:], None], strict=True)]
+    order = (longest - lengths).astype(np.uint16 if longest < 2**16 else int).argsort(kind="stable")
+    widths = np.maximum(lengths[order], 1)
+    if classes:
+        allowed = np.array(sorted(classes))
+        widths = allowed[allowed.searchsorted(widths)]
+    edges = [0, *np.flatnonzero(np.diff(widths)) + 1, len(order)]
+    return [(int(widths[begin]), order[begin:end]) for begin, end in pairwise(edges)]
 
 
-def _width(length: Any) -> Any:
-    return _NARROWEST * _ceiling(np.maximum(length, 1) / _NARROWEST, 2)
-
-
-def _ceiling(value: Any, base: int) -> Any:
-    power = base ** np.maximum(np.ceil(np.log2(value) / np.log2(base)), 0).astype(int)
-    return power if np.ndim(power) else int(power)
+def _power_above(value: Any, base: int) -> Any:
+    return base ** np.ceil(np.log2(value) / np.log2(base)).astype(int)
 
 
 def _layout(width: int, count: int, group: int, demands: Demands, accelerated: bool) -> Layout:
     depth = width if demands.points_squared else demands.depth
     if accelerated:
         # Large chunks, but no larger than the batch needs; XLA fuses the sums itself.
-        lanes = min(_ceiling(max(count * group, 4096), 16), max(2**23 // (width * depth), 1))
+        lanes = min(
+            int(_power_above(max(count * group, _ACCELERATOR_LANES), 16)),
+            max(_ACCELERATOR_CELLS // (width * depth), 1),
+        )
         return Layout(width, max(lanes, group), 1, Tiling(width, "joint"))
 
     lanes = 24 if demands.whole or demands.chained else 32 if demands.heavy else _LANES
     if width > _LONG or (width > 384 and count < 8) or width * depth * lanes > 2**22:
         lanes = 1
     if group > 1:
-        lanes = max(lanes, 4 * group if group <= 30 else group)
+        lanes = max(lanes, 4 * group if group == _SMALL_GROUP else group)
     if demands.whole:
         tiling = Tiling(width, "separate")
     elif lanes == 1:
@@ -133,7 +156,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         tiling = Tiling(12 if width <= 96 else 24, "joint")
     else:
         tiling = Tiling(8 if demands.heavy else 4, "native")
-    return Layout(width, lanes, int(np.clip(2**17 // (width * lanes * depth), 1, 32)), tiling)
+    return Layout(width, lanes, min(max(2**17 // (width * lanes * depth), 1), 32), tiling)
 
 
 def _pack(members: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, lanes: int) -> np.ndarray:

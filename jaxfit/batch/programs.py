@@ -55,9 +55,12 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
         def visit(index: Array, outputs: tuple) -> tuple:
             chunk = [array[index] for array in jax.tree.leaves(block)]
             found = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *chunk)
-            return tuple(o.at[index].set(f) for o, f in zip(outputs, found, strict=True))
+            table = lax.dynamic_update_slice_in_dim(outputs[0], found[0], index * layout.lanes, 1)
+            return table, *(o.at[index].set(f) for o, f in zip(outputs[1:], found[1:], strict=True))
 
-        empty = [jnp.zeros((layout.chunks, *s.shape), s.dtype) for s in jax.tree.leaves(shapes)]
+        rows, *points = jax.tree.leaves(shapes)
+        empty = [lax.empty((len(rows), layout.chunks * layout.lanes), rows.dtype)]
+        empty += [lax.empty((layout.chunks, *each.shape), each.dtype) for each in points]
         table, *points = lax.fori_loop(0, chunks, visit, tuple(empty))
         return table, points[0] if points else None
 
@@ -66,12 +69,18 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
 
 @lru_cache(maxsize=256)
 def program(
-    kernel: Kernel, function: Function, layout: Layout, device: Any, tree: Any, shapes: tuple
+    kernel: Kernel,
+    function: Function,
+    layout: Layout,
+    device: Any,
+    tree: Any,
+    shapes: tuple,
+    x64: bool,
 ) -> Program:
     """Compile for arguments with this structure and these shapes and types."""
     seen: dict[str, Any] = {}
     arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
-    with jax.default_device(device):
+    with jax.enable_x64(x64), jax.default_device(device):
         lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
     edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
     pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))

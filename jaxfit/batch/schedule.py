@@ -11,10 +11,10 @@ import numpy as np
 from jaxfit.batch import layout as layouts
 from jaxfit.batch.arrays import offsets_of, spans
 from jaxfit.batch.curves import Curves
-from jaxfit.batch.layout import EMPTY, Layout
+from jaxfit.batch.layout import Layout
 from jaxfit.batch.programs import Kernel, Program, program
 from jaxfit.batch.source import Source
-from jaxfit.batch.staging import Stage, as_slice
+from jaxfit.batch.staging import Block, Stage
 from jaxfit.core.setup import Chunk
 
 
@@ -36,75 +36,80 @@ def run(
     demands = kernel.demands
     if not source.pointwise:
         demands = demands._replace(exact=True, whole=True)
-    outputs = _Outputs(lengths)
-    for layout, slots in layouts.deal(lengths, per_curve.labels, demands, machine.accelerated):
+    # Two workers to an accelerator, so that one's transfers overlap the other's compute.
+    workers = 2 * len(machine.devices) if machine.accelerated else cores()
+    devices = machine.devices if machine.accelerated else machine.devices[:1]
+    outputs = _Outputs(lengths, source.dtype)
+
+    def run_layout(layout: Layout, blocks: list[np.ndarray]) -> None:
         function, constants = source.for_length(layout.width)
-        # Two workers to an accelerator, so that one's transfers overlap the other's compute.
-        workers = 2 * len(machine.devices) if machine.accelerated else _cores()
-        blocks = _blocks(slots, layout, workers)
-        stages = [
-            Stage(curves, per_curve, layout, source.dtype) for _ in range(min(workers, len(blocks)))
-        ]
+        stages = [Stage(curves, per_curve, layout, source.dtype) for _ in blocks[:workers]]
         leaves, tree = jax.tree.flatten((constants, common, stages[0].block, np.int32(0)))
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        devices = machine.devices if machine.accelerated else machine.devices[:1]
-        with jax.enable_x64(source.x64):
-            programs = [
-                program(kernel, function, layout, device, tree, shapes)
-                for device in devices[: len(stages)]
-            ]
-        outputs.allocate(programs[0], source.dtype)
+        programs = [
+            program(kernel, function, layout, device, tree, shapes, source.x64)
+            for device in devices[: len(stages)]
+        ]
+        outputs.allocate(programs[0])
 
         def work(worker: int, queue: Iterator[np.ndarray]) -> None:
-            stage, compiled = stages[worker], programs[worker % len(programs)]  # noqa: B023
+            place = worker % len(programs)
             with jax.enable_x64(source.x64):  # the setting is per thread
-                for block in queue:
-                    staged = stage.fill(block, rows)
+                for slots in queue:
+                    block = Block.of(slots)
+                    staged = stages[worker].fill(block, rows)
                     if machine.accelerated:
-                        staged = jax.device_put(staged, devices[worker % len(programs)])  # noqa: B023
-                    found = compiled.call(constants, common, staged, np.int32(len(block)))  # noqa: B023
+                        staged = jax.device_put(staged, devices[place])
+                    found = programs[place].call(constants, common, staged, np.int32(len(slots)))
                     outputs.store(block, *found)
                     if progress:
-                        progress(int((block != EMPTY).sum()))
+                        progress(block.count)
 
         _share(work, blocks, len(stages))
+
+    dealt = layouts.deal(lengths, per_curve.labels, curves.classes, demands, machine.accelerated)
+    for layout, slots in dealt:
+        run_layout(layout, _blocks(slots, layout, workers))
     return outputs.unpack(outputs.table), outputs.points
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class _Outputs:
-    def __init__(self, lengths: np.ndarray) -> None:
+    def __init__(self, lengths: np.ndarray, dtype: np.dtype) -> None:
         self.lengths = lengths
-        self.table = np.empty((0, 0))
+        self.table = np.empty((0, 0), dtype)
         self.points: np.ndarray | None = None
 
-    def allocate(self, compiled: Program, dtype: np.dtype) -> None:
+    def allocate(self, compiled: Program) -> None:
         if self.table.size:
             return
-        self.table, self.unpack = (
-            np.empty((compiled.rows, len(self.lengths)), dtype),
-            compiled.unpack,
-        )
+        self.table = np.empty((compiled.rows, len(self.lengths)), self.table.dtype)
+        self.unpack = compiled.unpack
         if compiled.point_dtype is not None:
             self.offsets = offsets_of(self.lengths)
             self.points = np.empty(self.offsets[-1], compiled.point_dtype)
 
-    def store(self, slots: np.ndarray, table: jax.Array, points: jax.Array | None) -> None:
-        found = np.asarray(table)[: len(slots)].swapaxes(0, 1)
-        filled, together = slots != EMPTY, as_slice(slots)
-        if together:
-            self.table[:, together].reshape(found.shape)[:] = found
-        else:
-            self.table[:, slots[filled]] = found[:, filled]
+    def store(self, block: Block, table: jax.Array, points: jax.Array | None) -> None:
+        chunks, lanes = block.slots.shape
+        found = np.asarray(table)[:, : chunks * lanes]
+        self.table[:, block.positions] = found[:, block.filled]
         if self.points is None:
             return
-        lengths = self.lengths[slots[filled]]
+        lengths = self.lengths[block.positions]
         longest = lengths.max()
-        values = np.asarray(points)[: len(slots), :longest].swapaxes(1, 2)[filled]
-        values = values[np.arange(longest) < lengths[:, None]]
-        if together:
-            self.points[self.offsets[together.start] : self.offsets[together.stop]] = values
+        values = np.asarray(points)[:chunks, :longest].swapaxes(1, 2)
+        values = values.reshape(chunks * lanes, longest)[block.filled]
+        values = (
+            values[np.arange(longest) < lengths[:, None]] if lengths.min() < longest else values
+        )
+        if isinstance(block.positions, slice):
+            begin = self.offsets[block.positions.start]
+            self.points[begin : begin + values.size] = values.ravel()
         else:
-            self.points[spans(self.offsets[slots[filled]], lengths)] = values
+            self.points[spans(self.offsets[block.positions], lengths)] = values.ravel()
 
 
 def _blocks(slots: np.ndarray, layout: Layout, workers: int) -> list[np.ndarray]:
@@ -126,7 +131,3 @@ def _share(work: Callable[[int, Iterator], None], blocks: list[np.ndarray], work
             blocks.clear()
     for other in others:
         other.result()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,7 +1,7 @@
 """Copies curves into a call's chunks: converted, transposed and padded in one move."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,24 @@ import numpy as np
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.layout import EMPTY, Layout
 from jaxfit.core.setup import Chunk
+
+
+class Block(NamedTuple):
+    """The chunks of one call. Its indices are slices where they can be, which copy far faster."""
+
+    slots: np.ndarray  # (chunks, lanes): each lane's position in the batch, or EMPTY
+    count: int
+    filled: slice | np.ndarray  # which of the lanes, end to end, hold a curve
+    positions: slice | np.ndarray  # and where those curves are
+
+    @classmethod
+    def of(cls, slots: np.ndarray) -> "Block":
+        flat = slots.ravel()
+        filled = flat != EMPTY
+        count, first = int(np.count_nonzero(filled)), int(flat[0])
+        if (flat[:count] == np.arange(first, first + count)).all():
+            return cls(slots, count, slice(count), slice(first, first + count))
+        return cls(slots, count, filled, flat[filled])
 
 
 class Stage:
@@ -39,28 +57,35 @@ class Stage:
         self.point_pairs = _pairs(curves.columns, columns)
         self.curve_pairs = _pairs(self.sources, per_curve)
 
-    def fill(self, slots: np.ndarray, rows: np.ndarray | None) -> Chunk:
-        """The block for ``(chunks, lanes)`` positions; ``rows`` maps positions to curves."""
-        chunks, empty = len(slots), slots == EMPTY
-        positions = as_slice(slots) or np.where(empty, slots[:, :1], slots).ravel()
+    def fill(self, block: Block, rows: np.ndarray | None) -> Chunk:
+        """The buffers with a block's curves in them. ``rows`` maps positions to curves."""
+        shape = chunks, lanes = block.slots.shape
+        positions = block.positions
+        if block.count < block.slots.size:
+            # An empty lane gets a copy of a real curve, so that no model is run on stray values.
+            positions = np.where(block.slots == EMPTY, block.slots[:, :1], block.slots).ravel()
         for source, buffer in self.curve_pairs:
-            taken = source[..., positions].reshape(-1, *slots.shape)
-            buffer[:chunks].reshape(chunks, -1, slots.shape[1])[:] = taken.swapaxes(0, 1)
-        lengths = self.block.length[:chunks]
-        lengths[empty] = 0
-        if self.block.labels is not None:
-            self.block.labels[:chunks] = _local_labels(self.block.labels[:chunks], empty)
+            taken = source[..., positions].reshape(-1, *shape)
+            buffer[:chunks].reshape(chunks, -1, lanes)[:] = taken.swapaxes(0, 1)
+        lengths, labels = self.block.length[:chunks], self.block.labels
+        if block.count < block.slots.size:
+            lengths[block.slots == EMPTY] = 0
+        if labels is not None:
+            labels[:chunks] = _local_labels(labels[:chunks], block.slots == EMPTY)
 
         index = positions if rows is None else rows[positions]
         if self.curves.ragged_offsets is not None:
-            self._fill_ragged(self.curves.ragged_offsets[:-1][index].reshape(slots.shape), lengths)
-            return self.block
-        if any(isinstance(source, jax.Array) for source, _ in self.point_pairs):
-            return self.block._replace(columns=self._gather_on_device(index, slots.shape))
-        for source, buffer in self.point_pairs:
-            taken = source[index].reshape(*slots.shape, *source.shape[1:])
-            corner = (slice(chunks), *map(slice, source.shape[1:]))
-            buffer[corner] = taken.transpose(0, *range(2, taken.ndim), 1)
+            self._fill_ragged(self.curves.ragged_offsets[:-1][index].reshape(shape), lengths)
+        elif all(isinstance(source, np.ndarray) for source, _ in self.point_pairs):
+            for source, buffer in self.point_pairs:
+                common = len(source) == 1 or not source.strides[0]  # to all curves
+                taken = (
+                    source[:1, None] if common else source[index].reshape(*shape, *source.shape[1:])
+                )
+                corner = (slice(chunks), *map(slice, source.shape[1:]))
+                buffer[corner] = taken.transpose(0, *range(2, taken.ndim), 1)
+        else:
+            return self.block._replace(columns=self._gather_on_device(index, shape))
         return self.block
 
     def _fill_ragged(self, starts: np.ndarray, lengths: np.ndarray) -> None:
@@ -87,14 +112,6 @@ class Stage:
             )
 
         return jax.tree.map(gather, self.curves.columns, self.block.columns)
-
-
-def as_slice(slots: np.ndarray) -> slice | None:
-    """The slice that holds exactly these positions in order, if there is one."""
-    first, last = int(slots[0, 0]), int(slots[-1, -1])
-    if last - first + 1 == slots.size and (np.diff(slots.ravel()) == 1).all():
-        return slice(first, last + 1)
-    return None
 
 
 def _local_labels(labels: np.ndarray, empty: np.ndarray) -> np.ndarray:

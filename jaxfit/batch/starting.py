@@ -13,15 +13,11 @@ from jaxfit.core.solution import Solution
 
 def first_starts(job: Job) -> np.ndarray:
     """``(starts, parameters, curves)``, the most promising first."""
-    model, setup = job.source.model, job.setup
-    missing = np.isnan(_distinct(job.start)[: len(model.names)]).any(1)
-    wanted = [i for i in (*setup.free, *model.indices(model.anchored)) if i < len(missing)]
-    if not missing[wanted].any():
-        return _agree(job, job.start[None])
+    model, setup, starts, wanted = job.source.model, job.setup, job.start[None], _missing(job)
+    if not wanted:
+        return _agree(job, starts)
 
-    guess, starts = model.starter(), job.start[None]
-    if guess and (missing[list(guess.anchors)].any() or not setup.linear):
-        kernel = kernels.Start(setup._replace(shared=0), guess)
+    if kernel := guessing(job):
         starts = job.run(kernel, job.start)[0]
         if setup.shared:
             # Once the shared parameters have one value, the others can be guessed to suit it.
@@ -38,6 +34,14 @@ def first_starts(job: Job) -> np.ndarray:
         return np.broadcast_to(filled, starts.shape)
     guessed = np.where(np.isfinite(starts), starts, defaults)
     return _agree(job, np.where(open_rows & np.isnan(job.start), guessed, job.start))
+
+
+def guessing(job: Job) -> kernels.Start | None:
+    """The kernel that runs the model's guess, if it has one and the job needs it."""
+    guess, missing = job.source.model.starter(), _missing(job)
+    if guess and missing and ({*guess.anchors} & {*missing} or not job.setup.linear):
+        return kernels.Start(job.setup._replace(shared=0), guess)
+    return None
 
 
 def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) -> list[np.ndarray]:
@@ -75,6 +79,13 @@ def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray
     return values
 
 
+def _missing(job: Job) -> list[int]:
+    """The model's parameters that need a start, and lack one for some curve."""
+    model, values = job.source.model, job.start if job.start.strides[-1] else job.start[:, :1]
+    absent = np.isnan(values[: len(model.names)]).any(1).nonzero()[0].tolist()
+    return [i for i in absent if i in job.setup.free or model.names[i] in model.anchored]
+
+
 def _is_linear(job: Job) -> bool:
     count = len(job.source.model.names)
     function = job.source.for_length(max(int(job.curves.lengths.max()), 1))[0]
@@ -107,8 +118,3 @@ def _agree(job: Job, starts: np.ndarray) -> np.ndarray:
             middle = firsts + np.maximum(known - 1, 0) // 2
             start[index] = start[index][np.lexsort((start[index], groups))[middle[groups]]]
     return starts
-
-
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """One column, if they are all views of the same one."""
-    return values if values.strides[-1] else values[:, :1]

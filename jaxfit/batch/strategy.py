@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.batch.ahead import compile_ahead
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
 from jaxfit.core.solution import Solution
@@ -39,6 +40,7 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
 
 
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
+    compile_ahead(job)
     starts, limit = first_starts(job), job.options.max_iter
     fast = min(limit, FAST_ITERATIONS)
     best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)

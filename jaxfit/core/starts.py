@@ -45,9 +45,9 @@ def find_starts(
     if setup.clip and not guess.anchors:
         points = without(points, clipping.suspect(points, summary, len(setup.free)))
     box = bounds(setup._replace(shared=0), chunk, summary, Groups())
-    given = ~jnp.isnan(chunk.start)
-    low = jnp.where(given, chunk.start, _placed(box.low, setup.free, chunk.start))
-    high = jnp.where(given, chunk.start, _placed(box.high, setup.free, chunk.start))
+    given, endless = ~jnp.isnan(chunk.start), jnp.full_like(chunk.start, jnp.inf)
+    low = jnp.where(given, chunk.start, _placed(box.low, setup.free, -endless))
+    high = jnp.where(given, chunk.start, _placed(box.high, setup.free, endless))
 
     seen = points if guess.weighted else _stretched(points)
     propose = jax.vmap(lambda *curve: _on_grid(guess.propose(*curve)), in_axes=-1, out_axes=-1)

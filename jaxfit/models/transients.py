@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit.models.base import built_in
@@ -89,8 +90,13 @@ def _event(t: Array, y: Array, weight: Array, lowest_amplitude: Array) -> Bump:
 
 def _guess_bazin(t: Array, y: Array, weight: Array, low: dict) -> dict[str, Array]:
     event = _event(t, y, weight, low["amplitude"])
-    nodes = grid(rise=[0.04, 0.15, 0.5], fall=[0.7, 1.7, 6], t0=[-2, -1.2, -0.6, -0.2, 0.4])
-    nodes = {name: event.width * value for name, value in nodes.items()}
+    usual = grid(rise=[0.04, 0.15, 0.5], fall=[0.7, 1.7, 6], t0=[-2, -1.2, -0.6, -0.2, 0.4])
+    # Two more kinds: one that rose as observing began, and one that was level until it fell.
+    first = (t.min() - event.centre) / event.width
+    early = grid(rise=[0.08], fall=[0.7, 1.7, 6], t0=first + np.array([-0.1, 0, 0.1, 0.25, 0.5]))
+    level = grid(rise=[1], fall=[0.1, 0.5, 1.5], t0=[-0.5, 0.2, 0.8, 1.5, 3])
+    level["rise"] = level["fall"]
+    nodes = {k: event.width * jnp.vstack([usual[k], early[k], level[k]]) for k in usual}
     return {**nodes, "t0": event.centre + nodes["t0"]}
 
 
