@@ -1,5 +1,6 @@
 """Confidence bands for the fitted curve, and prediction bands for a new point."""
 
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from jaxfit.inference.residuals import positions
 from jaxfit.inference.spread import Variance, scaled_error, spread_of
 from jaxfit.options import check_choice
 
+_BLOCK = 2**15  # points whose arithmetic stays in the cache
+
 
 def band(
     fits: Fits, x: Any, level: float, kind: str, sigma: Any, trials: Any, offset: Any
@@ -26,14 +29,31 @@ def band(
     if x is None and offset is not None:
         raise ValueError("offset goes with x. Without x, the band is at the fitted points.")
     curves, single = (positions(fits), False) if x is None else fits.points_at(x, offset)
-    reach = np.repeat(critical_value(fits, level), curves.lengths)
-    with np.errstate(all="ignore"):
-        mean, low, high = _confidence(fits, curves, reach)
-        if kind == "prediction":
-            noise = _noise_setting(fits, curves, x is None, sigma, trials)
-            low, high = _widen(fits, mean, (low, high), _noise(fits, curves, mean, reach, noise))
-    domain = fits.setup.objective.domain
-    low, high = (curves.shaped(np.clip(side, *domain, out=side)) for side in (low, high))
+    reach, offsets, lengths = critical_value(fits, level), curves.offsets, curves.lengths
+    values, variances = _linearise(fits, curves)
+    if kind == "prediction":
+        factor, setting = noise_factor(fits), _noise_setting(fits, curves, x is None, sigma, trials)
+        scatter = fits.values[-1] if "scatter" in fits.setup.objective.nuisance else 0 * factor
+
+    # A block's limits overwrite what they came from, to spare the memory.
+    edges = [*np.unique(offsets[:-1] // _BLOCK, return_index=True)[1], len(curves)]
+    for first, last in pairwise(edges):
+        points, owner = (
+            slice(*offsets[[first, last]]),
+            np.repeat(np.arange(first, last), lengths[first:last]),
+        )
+        with np.errstate(all="ignore"):
+            error = scaled_error(variances[points], fits.solution.dispersion[owner])
+            mean, *sides = _confidence(
+                fits, values[points], np.where(error == 0, 0, reach[owner] * error)
+            )
+            if kind == "prediction":
+                noise = _noise(
+                    fits, mean, reach[owner], factor[owner], setting[points], scatter[owner]
+                )
+                sides = _widen(fits, mean, sides, noise)
+        values[points], variances[points] = np.clip(sides, *fits.setup.objective.domain)
+    low, high = curves.shaped(values), curves.shaped(variances)
     return (low[..., 0][()], high[..., 0][()]) if single else (low, high)
 
 
@@ -47,13 +67,8 @@ def _refuse_unused(fits: Fits, kind: str, sigma: Any, trials: Any) -> None:
         raise ValueError("sigma cannot be combined with family, which gives the variance itself.")
 
 
-def _confidence(fits: Fits, curves: Curves, reach: np.ndarray) -> list[np.ndarray]:
+def _confidence(fits: Fits, value: np.ndarray, width: np.ndarray) -> list[np.ndarray]:
     """The mean and its limits. A GLM's are set on the linear predictor, where errors are normal."""
-    value = per_point(fits.source, curves, fits.values[: len(fits.model.names)]).astype(float)
-    if "offset" in curves.columns:
-        value += curves.flat()["offset"]
-    error = _errors(fits, curves)
-    width = np.where(error == 0, 0, reach * error)
     sides: list = [value, value - width, value + width]
     link = getattr(fits.setup.objective, "link", "identity")
     if link == "identity":
@@ -65,18 +80,21 @@ def _confidence(fits: Fits, curves: Curves, reach: np.ndarray) -> list[np.ndarra
     return [mean, low, high]
 
 
-def _errors(fits: Fits, curves: Curves) -> np.ndarray:
-    """The standard error of the model's value at each point."""
+def _linearise(fits: Fits, curves: Curves) -> tuple[np.ndarray, np.ndarray]:
+    """The model's value at each point, with any offset, and its variance per unit of dispersion."""
     count = len(fits.model.names)
-    moving = np.less(fits.setup.free, count)
-    if not moving.any():
-        return np.zeros(curves.lengths.sum())
-    spread = spread_of(fits)
+    values = per_point(fits.source, curves, fits.values[:count])
+    if "offset" in curves.columns:
+        values += curves.flat()["offset"]
     free = tuple(index for index in fits.setup.free if index < count)
+    if not free:
+        return values, np.zeros_like(values)
+    spread = spread_of(fits)
     kernel = Variance(Setup(None, Squares(), free, sturdy=not fits.model.built_in), count)
-    rows = spread._replace(root=spread.root[moving]).under(fits.values[:count])
-    variance = per_point(fits.source, curves, rows, kernel)
-    return scaled_error(variance, np.repeat(fits.solution.dispersion, curves.lengths))
+    root = spread.root[np.less(fits.setup.free, count)]
+    return values, per_point(
+        fits.source, curves, spread._replace(root=root).under(fits.values[:count]), kernel
+    )
 
 
 def _noise_setting(
@@ -95,20 +113,23 @@ def _noise_setting(
     own = given_variances(fits) if counts is None else counts
     if at_data:
         return own
-    typical = data.total(np.where(fits.used_points, own, 0)) / fits.solution.n_points
+    typical = data.total(np.where(fits.used_points, own, 0)) / np.maximum(fits.solution.n_points, 1)
     return np.repeat(typical if counts is None else typical.round(), curves.lengths)
 
 
 def _noise(
-    fits: Fits, curves: Curves, mean: np.ndarray, reach: np.ndarray, setting: np.ndarray
+    fits: Fits,
+    mean: np.ndarray,
+    reach: np.ndarray,
+    factor: np.ndarray,
+    setting: np.ndarray,
+    scatter: np.ndarray,
 ) -> list[np.ndarray]:
     """The limits that a new point would have if the mean were known."""
-    objective, factor = fits.setup.objective, np.repeat(noise_factor(fits), curves.lengths)
+    objective = fits.setup.objective
     if not isinstance(objective, Poisson | Binomial | Gamma):
-        variance = setting * factor
-        if "scatter" in objective.nuisance:
-            variance += np.repeat(fits.values[-1], curves.lengths)
-        return [mean - reach * np.sqrt(variance), mean + reach * np.sqrt(variance)]
+        width = reach * np.sqrt(setting * factor + scatter)
+        return [mean - width, mean + width]
 
     from scipy import stats
 
@@ -120,7 +141,7 @@ def _noise(
     return [stats.binom.ppf(tail, setting, mean) / setting for tail in tails]
 
 
-def _widen(fits: Fits, mean: np.ndarray, fit: tuple, noise: list) -> list[np.ndarray]:
+def _widen(fits: Fits, mean: np.ndarray, fit: list, noise: list) -> list[np.ndarray]:
     """Add the two half-widths in quadrature, side by side, which is exact for Gaussian noise."""
     sides = zip((-1, 1), fit, noise, strict=True)
     if isinstance(fits.setup.objective, Gamma):  # its noise is a factor

@@ -110,7 +110,9 @@ def spread_of(fits: Fits, least_squares: bool = False) -> Spread:
 def scaled_error(variance: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
     """The standard error. What is exact stays so, and likewise what is unbounded."""
     with np.errstate(invalid="ignore"):
-        return np.sqrt(np.where(np.isin(variance, (0, np.inf)), variance, variance * dispersion))
+        return np.sqrt(
+            np.where((variance == 0) | (variance == np.inf), variance, variance * dispersion)
+        )
 
 
 def _cholesky(cov: np.ndarray) -> tuple[Spread, np.ndarray]:

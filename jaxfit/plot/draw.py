@@ -50,6 +50,8 @@ def draw(panel: Panel, style: Style, main: Any, below: Any = None, small: bool =
         below.set_ylim((reach, -reach) if style.invert_y else (-reach, reach))
         below.yaxis.set_major_locator(ticker.MaxNLocator(3, symmetric=True))
         below.yaxis.set_major_formatter(_PLAIN)
+        if not (abs(residual) > least / 100).any():
+            below.set_yticks([0])
         main.tick_params(labelbottom=False)
     lowest = main if below is None else below
     for axes in {main, lowest}:

@@ -18,11 +18,21 @@ _VERBATIM = {"parse_math": False, "usetex": False}  # an id may hold $ or _
 _LISTED = 12  # estimates beside a single curve
 
 
-def plot(fits: Fits, *, ax: Any = None, limit: int = 12, columns: int = 4, **options: Any) -> Any:
+def plot(
+    fits: Fits,
+    *,
+    curves: Any = None,
+    ax: Any = None,
+    limit: int = 12,
+    columns: int = 4,
+    **options: Any,
+) -> Any:
     """A Matplotlib figure of one curve, or of the first ``limit`` curves of a batch.
 
     Parameters
     ----------
+    curves
+        An index into the batch, to choose the curves and keep their numbers as labels.
     ax
         Axes to draw a single curve on, without its residuals. By default a figure is made.
     limit, columns
@@ -31,14 +41,17 @@ def plot(fits: Fits, *, ax: Any = None, limit: int = 12, columns: int = 4, **opt
         ``band``, ``level``, ``residuals``, ``xscale``, ``fold``, ``invert_y``, ``xlabel`` and
         ``ylabel``. See docs/pictures.md.
     """
-    style, total = Style.read(options, "ax", "limit", "columns"), prod(fits.shape)
+    style = Style.read(options, "curves", "ax", "limit", "columns")
+    rows = np.arange(prod(fits.shape)).reshape(fits.shape)
+    rows = np.ravel(rows if curves is None else rows[curves])
+    total = len(rows)
     check_positive("limit", limit, Integral)
     check_positive("columns", columns, Integral)
     if not total:
         raise ValueError("There are no curves to plot.")
     if ax is not None and (total > 1 or options.get("residuals")):
         raise ValueError("ax takes one curve, such as result[0], and has no room for residuals.")
-    panels = make_panels(fits, np.arange(min(total, limit)), style)
+    panels = make_panels(fits, rows[:limit], style)
     if ax is not None:
         draw(panels[0], style, ax)
         _label(panels[0], ax, None)

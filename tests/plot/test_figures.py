@@ -87,6 +87,13 @@ def test_a_gallery_shows_failures_and_keeps_ids_as_text():
     result[0].plot().savefig(BytesIO())
 
 
+def test_chosen_curves_keep_their_numbers():
+    y = hogg.y + np.arange(6).reshape(2, 3, 1)
+    figure = jaxfit.fit(models.line, hogg.x, y).plot(curves=np.s_[1, :0:-1], residuals=False)
+    assert [axes.get_title("left") for axes in figure.axes] == ["curve 1, 2", "curve 1, 1"]
+    assert_allclose(drawn(figure.axes[0], "data")[1], hogg.y + 5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
