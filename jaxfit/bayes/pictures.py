@@ -52,7 +52,7 @@ def corner(posterior: "Posterior", names: Sequence[str] | None = None) -> Any:
     for name in set(names) - set(posterior.r_hat):
         raise unknown("free parameter", name, posterior.r_hat)
     draws = [posterior.samples[name].ravel() for name in names]
-    if np.isnan(draws).any():
+    if np.isnan(draws[0]).any():
         raise ValueError("This curve could not be sampled, so it has no draws to plot.")
     size = len(names)
     figure, grid = pyplot.subplots(

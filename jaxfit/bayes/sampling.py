@@ -109,7 +109,8 @@ def _blank(request: Request, plain: Fits, sampling: Sampling, points: int) -> Sa
     summary = Summary(
         np.full((size, len(QUANTILES), count), np.nan), *np.full((3, size, count), np.nan)
     )
-    record = Record(summary, status, *np.zeros((2, count), int), np.full(count, np.nan))
+    divergences, sampler = np.zeros((2, count), int)
+    record = Record(summary, status, divergences, sampler, np.full(count, np.nan))
     shape = len(structure.free), count, sampling.chains, sampling.draws
     keep = (
         8 * np.prod(shape) <= KEPT_BYTES if sampling.keep_samples is None else sampling.keep_samples
