@@ -13,7 +13,7 @@ from jaxfit.core.families import LINKS, Binomial, Gamma, Poisson
 from jaxfit.core.objectives import Squares
 from jaxfit.core.setup import Setup
 from jaxfit.fits import Fits
-from jaxfit.inference.noise import critical_value, given_variances, noise_factor
+from jaxfit.inference.noise import given_variances, noise_factor, wald_reach
 from jaxfit.inference.residuals import positions
 from jaxfit.inference.spread import Variance, scaled_error, spread_of
 from jaxfit.options import check_choice
@@ -29,7 +29,7 @@ def band(
     if x is None and offset is not None:
         raise ValueError("offset goes with x. Without x, the band is at the fitted points.")
     curves, single = (positions(fits), False) if x is None else fits.points_at(x, offset)
-    reach, offsets, lengths = critical_value(fits, level), curves.offsets, curves.lengths
+    reach, offsets, lengths = wald_reach(fits, level), curves.offsets, curves.lengths
     values, variances = _linearise(fits, curves)
     if kind == "prediction":
         factor, setting = noise_factor(fits), _noise_setting(fits, curves, x is None, sigma, trials)

@@ -11,7 +11,7 @@ from jaxfit.core.families import Binomial, Gamma, Poisson
 from jaxfit.core.losses import Robust
 from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity, evaluate
-from jaxfit.inference.noise import critical_value, tail_of
+from jaxfit.inference.noise import tail_of, wald_reach
 from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
 from jaxfit.inference.wald import Limits, log_scaled, shifted
 
@@ -30,7 +30,7 @@ def bootstrap_limits(
         replicas = estimates(refits) | evaluate(refits, quantities)
         # A refit that ends on a bound or is singular cannot show how far it would have strayed. If
         # there are enough to fill a tail, the interval is made at least as wide as Wald's.
-        solution, wald = refits.solution, critical_value(part, level)
+        solution, wald = refits.solution, wald_reach(part, level)
         cut_short = (solution.at_bound > 0).any(0) | np.isinf(solution.cov).any((0, 1))
         least = np.where(cut_short.reshape(samples, -1).mean(0) >= tail, wald, -np.inf)
         for name, (value, error) in estimates(part).items():

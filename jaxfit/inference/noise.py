@@ -34,6 +34,18 @@ def critical_value(fits: Fits, level: float) -> np.ndarray:
     return values[np.searchsorted(distinct, dof)]
 
 
+def wald_reach(fits: Fits, level: float) -> np.ndarray:
+    """The critical value, for use with the errors as they are reported."""
+    return critical_value(fits, level) * understatement(fits)
+
+
+def understatement(fits: Fits) -> np.ndarray | float:
+    """How much too small errors are, as a maximum-likelihood scatter ignores the mean's freedom."""
+    if len(fits.model.names) not in fits.setup.free:
+        return 1.0
+    return np.sqrt(whole_group(fits, "n_points") / (fits.solution.dof + 1))
+
+
 def noise_factor(fits: Fits) -> np.ndarray:
     """For each curve, a good point's variance as a multiple of what its sigma or family says."""
     solution = fits.solution

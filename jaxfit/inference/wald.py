@@ -7,7 +7,7 @@ from scipy import special
 
 from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity
-from jaxfit.inference.noise import critical_value, is_estimated
+from jaxfit.inference.noise import is_estimated, understatement, wald_reach
 
 Limits = dict[str, tuple[np.ndarray, np.ndarray]]
 
@@ -28,7 +28,7 @@ def shifted(value: np.ndarray, error: np.ndarray, steps: np.ndarray, log: bool) 
 
 
 def wald_limits(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Limits:
-    reach, logs, limits = critical_value(fits, level), log_scaled(fits, quantities), {}
+    reach, logs, limits = wald_reach(fits, level), log_scaled(fits, quantities), {}
     for name in fits.params:
         value, error = np.ravel(fits.params[name]), np.ravel(fits.stderr[name])
         low, high = (shifted(value, error, sign * reach, name in logs) for sign in (-1, 1))
@@ -43,6 +43,8 @@ def t_test(fits: Fits, name: str) -> tuple[np.ndarray, np.ndarray]:
         t = np.ravel(fits.params[name]) / np.ravel(fits.stderr[name])
     t = np.where(np.isinf(t) & (fits.solution.dispersion > 0), np.nan, t)
     tail = (
-        special.stdtr(fits.solution.dof, -abs(t)) if is_estimated(fits) else special.ndtr(-abs(t))
+        special.stdtr(fits.solution.dof, -abs(t) / understatement(fits))
+        if is_estimated(fits)
+        else special.ndtr(-abs(t))
     )
     return t, 2 * tail

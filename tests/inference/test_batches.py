@@ -125,6 +125,13 @@ def test_scatter_against_none_and_its_profile():
     assert_allclose(scattered.interval(method="profile")["scatter"], [0, np.sqrt(top - 0.09)], 1e-4)
 
 
+def test_a_scatter_that_swamps_sigma_gives_nearly_the_intervals_of_least_squares():
+    y = lines(1)[0]
+    line, result = stats.linregress(X, y), jaxfit.fit(LINE, X, y, 1e-6, scatter=True)
+    expected = stats.t.interval(0.95, 18, line.slope, line.stderr)
+    assert_allclose(result.interval()["slope"], expected, atol=0.02 * line.stderr)
+
+
 def test_robust_fits_are_compared_at_one_scale():
     y = 1 + np.random.default_rng(1).standard_t(3, (1500, 20))
     flat = jaxfit.fit(LINE, X, y, loss="huber", bounds={"slope": (0, 0)})
