@@ -107,7 +107,9 @@ class _Profiler:
         first = np.where(np.isfinite(first), first, np.where(value == 0, 1, abs(value) / 2))
         first = np.where(log, np.where(np.isfinite(error), np.minimum(first, 2), 1), first)
         room = side * np.where(log, np.log(bound / value), bound - value)
-        farthest = np.fmin(room, np.where(log, _FAR_LOG, _FAR * first))
+        # A tether cannot pull as far as a bound can: the parameters run out of digits first.
+        far_log = np.log(_FAR) if quantity else _FAR_LOG
+        farthest = np.fmin(room, np.where(log, far_log, _FAR * first))
 
         step = np.where((error == 0) | (room <= 0), 0, np.inf)
         todo = np.flatnonzero((step > 0) & np.isfinite(self.allowance[curve] + value))
