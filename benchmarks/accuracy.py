@@ -1,4 +1,4 @@
-"""Digits on NIST's problems, costs on real catalogs, and each guess: ``python -m benchmarks.accuracy``."""
+"""Digits on NIST's problems, costs on real catalogs, and how well each model guesses."""
 
 import warnings
 

@@ -3,7 +3,7 @@
 Parameters are drawn from fixed priors and data from the mixture. If the posteriors are right, the
 rank of each true value among its posterior's draws is uniform. Every curve counts, ok or not.
 
-    python benchmarks/calibration.py [--curves 2000] [--method auto] [--seed 0] [PROBLEM ...]
+    python -m benchmarks.calibration [--curves 2000] [--method auto] [--seed 0] [PROBLEM ...]
 """
 
 import argparse

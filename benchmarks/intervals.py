@@ -1,7 +1,7 @@
 """How fast profile intervals are beside an lmfit loop, and how often intervals hold the truth.
 
-python benchmarks/intervals.py speed
-python benchmarks/intervals.py coverage [CASE ...]
+python -m benchmarks.intervals speed
+python -m benchmarks.intervals coverage [CASE ...]
 """
 
 import argparse
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from workloads import STANDARD, Workload
 
 import jaxfit
+from benchmarks.workloads import STANDARD, Workload
 from jaxfit import models
 
 LEVEL = 0.95

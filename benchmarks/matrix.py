@@ -4,6 +4,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -118,7 +119,7 @@ def sizes(largest):
         data = pulses(curves, points)
         timed(
             f"{curves:,} × {points:,} points",
-            lambda: jaxfit.fit(pulse, *data, p0=P0),
+            partial(jaxfit.fit, pulse, *data, p0=P0),
             curves * points,
         )
     random = np.random.default_rng(0)
@@ -126,12 +127,12 @@ def sizes(largest):
         design, y = random.normal(size=(2000, 100, count)), random.normal(size=(2000, 100))
         timed(
             f"2,000 × 100 points, {count} coefficients",
-            lambda: jaxfit.fit_linear(design, y),
+            partial(jaxfit.fit_linear, design, y),
             y.size,
         )
     for curves in 1000, 10_000, largest // 10:
         x, y, sigma = pulses(curves)
-        fit = lambda: jaxfit.fit(pulse, x, y, sigma, p0=P0, shared=["floor"])  # noqa: B023, E731
+        fit = partial(jaxfit.fit, pulse, x, y, sigma, p0=P0, shared=["floor"])
         timed(f"One group of {curves:,} × 40 points", fit, y.size)
 
 

@@ -1,8 +1,8 @@
 """Time the outlier mixture against plain NumPyro, measure SVI's error, or sample a real screen.
 
-    python benchmarks/mixture.py speed [--curves 1000] [--looped 3] [--vmapped 50]
-    python benchmarks/mixture.py svi [--curves 1000]
-    python benchmarks/mixture.py sarcoma PATH/sarcoma.csv [--bounded]
+    python -m benchmarks.mixture speed [--curves 1000] [--looped 3] [--vmapped 50]
+    python -m benchmarks.mixture svi [--curves 1000]
+    python -m benchmarks.mixture sarcoma PATH/sarcoma.csv [--bounded]
 
 The samplers of `speed` get the same lines, model and priors, and their effective sample sizes
 come from one estimator. The baselines take the first curves only, since they are slow.

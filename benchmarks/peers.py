@@ -1,4 +1,6 @@
-"""Each kind of fit beside the tool that people use for it today. Every fit must match its peer's."""
+"""Each kind of fit beside the tool that people use for it today."""
+
+import os
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -45,6 +47,7 @@ def clipped_lines(size):
 
 
 def supernovae_without_starts(size):
+    os.environ["GLOG_minloglevel"] = "3"  # noqa: SIM112 - Ceres logs each overflow
     import light_curve
 
     work, looped = workloads.bazin(size, seed=1), 500

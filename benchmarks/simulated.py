@@ -78,7 +78,7 @@ SHAPES = {
 
 
 def simulate(name, curves, noise=0.01, seed=0):
-    """x, y, sigma and the true ``(curves, P)`` values. ``noise`` is a share of the curve's range."""
+    """x, y, sigma and the true ``(curves, P)`` values. ``noise`` is a share of y's range."""
     formula, x, ranges = SHAPES[name]
     random = np.random.default_rng(seed)
     truth = random.uniform(*np.transpose(ranges), (curves, len(ranges)))

@@ -1,6 +1,6 @@
 """Time a Parquet catalog of ragged Bazin curves from file to file, beside its two bare steps.
 
-    python benchmarks/survey.py [--curves 1000000] [--order together shuffled] [--folder DIR]
+    python -m benchmarks.survey [--curves 1000000] [--order together shuffled] [--folder DIR]
 
 The command runs as a process of its own, so its time includes starting Python and JAX. The bare
 steps are DuckDB's scan (for shuffled rows, its sort) and a warm `jaxfit.fit` on the whole catalog

@@ -18,7 +18,8 @@ class Workload(NamedTuple):
 
     def chi2(self, params):
         """For ``(curves, P)`` parameters."""
-        fitted = self.model(np)(self.x, *params.T[..., None])
+        with np.errstate(all="ignore"):
+            fitted = self.model(np)(self.x, *params.T[..., None])
         return (((self.y - fitted) / self.sigma) ** 2).sum(1)
 
 

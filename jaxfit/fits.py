@@ -269,9 +269,13 @@ class Fits:
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """One flat result from several fits of the same model with the same options."""
         first = parts[0]
+        known = set.intersection(*(set(part.remembered) for part in parts))
         solution, derived, remembered, start = jax.tree.map(
             lambda *arrays: np.concatenate(arrays, -1),
-            *((p.solution, list(p.derived.values()), dict(p.remembered), p.start) for p in parts),
+            *(
+                (p.solution, list(p.derived.values()), {k: p.remembered[k] for k in known}, p.start)
+                for p in parts
+            ),
         )
         keys = None
         if first.keys is not None:

@@ -29,7 +29,7 @@ def compile_ahead(job: Job) -> None:
         runs = [pool.submit(job.attempt, start, 1, rows, sturdy=True)] if sturdy else []
         runs += [
             pool.submit(job.attempt, start, 1, rows),
-            pool.submit(job.run, guess, start, None, rows),
+            pool.submit(job.run, guess, start, np.int32(1), rows),
         ]
     for run in runs:
         run.result()

@@ -39,15 +39,17 @@ class Curves:
         else:
             shape, offsets = y.shape[:-1], None
 
-        def align(name: str, value: Any) -> Any:
-            if name == "x" and isinstance(value, tuple) and not all(map(np.isscalar, value)):
-                return tuple(align(f"x[{i}]", predictor) for i, predictor in enumerate(value))
+        def align(name: str, value: Any, matrix: bool) -> Any:
             value = y if name == "y" else numeric(name, value)
-            return (_align_ragged if offsets is not None else _align)(
-                name, value, y, name.partition("[")[0] in matrices
-            )
+            return (_align if offsets is None else _align_ragged)(name, value, y, matrix)
 
-        return cls({k: align(k, v) for k, v in columns.items() if v is not None}, shape, offsets)
+        aligned: dict[str, Any] = {}
+        for name, value in columns.items():
+            if name == "x" and isinstance(value, tuple) and not all(map(np.isscalar, value)):
+                aligned[name] = tuple(align(name, each, name in matrices) for each in value)
+            elif value is not None:
+                aligned[name] = align(name, value, name in matrices)
+        return cls(aligned, shape, offsets)
 
     def __len__(self) -> int:
         return prod(self.shape)

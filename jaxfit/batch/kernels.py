@@ -39,6 +39,8 @@ class Fit(NamedTuple):
 
 
 class Start(NamedTuple):
+    """The model's guess. ``common`` is how many of its families to score."""
+
     setup: Setup
     guess: Guess
 
@@ -47,10 +49,10 @@ class Start(NamedTuple):
         return demands_of(self.setup, len(self.guess.linear))
 
     def __call__(
-        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+        self, function: Function, tiling: Tiling, constants: Sequence, common: Array, chunk: Chunk
     ) -> tuple[Array, None]:
         setup = self.setup._replace(function=function)
-        return find_starts(setup, self.guess, tiling, constants, chunk), None
+        return find_starts(setup, self.guess, tiling, constants, chunk, common), None
 
 
 class Evaluate(NamedTuple):

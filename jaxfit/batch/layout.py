@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from jaxfit.batch.arrays import offsets_of, spans
-from jaxfit.core.sums import Tiling
+from jaxfit.core.sums import LANES, NATIVE, Tiling
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
-_LANES = 64
 _ACCELERATOR_LANES = 4096  # at the least
 _ACCELERATOR_CELLS = 2**23  # at the most, so that a batch of any size fits in its memory
 _LADDER = 24 << np.arange(40)  # the widths
@@ -39,7 +38,7 @@ class Demands(NamedTuple):
     heavy: bool = False  # it works on matrices of rows, and few curves reach it
     depth: int = 1  # numbers held per point, if that is many
     points_squared: bool = False  # it holds a matrix of points by points
-    chained: bool = False  # it runs several chains on each curve, and they fill the vectors
+    alone: bool = False  # on a CPU its curves must go one at a time
 
 
 class Machine(NamedTuple):
@@ -54,14 +53,14 @@ def machine() -> Machine:
 
 def impatience(count: int) -> float:
     """The share of a chunk's curves that it need not wait for, in a batch of this many."""
-    return 1 / 12 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * _LANES) else 0
+    return 1 / 12 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * LANES) else 0
 
 
 def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     if device.platform != "cpu":
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-    if tiling.style == "native":
+    if tiling.compiled_whole:
         options["xla_backend_optimization_level"] = 1  # for such short loops more is only slower
         options["xla_cpu_experimental_ynn_fusion_type"] = ""  # a routine cannot call that library
     if _VERSION < (0, 11):
@@ -143,19 +142,24 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         )
         return Layout(width, max(lanes, group), 1, Tiling(width, "joint"))
 
-    lanes = 24 if demands.whole or demands.chained else 32 if demands.heavy else _LANES
-    if width > _LONG or (width > 384 and count < 8) or width * depth * lanes > 2**22:
+    lanes = 24 if demands.whole else 32 if demands.heavy else LANES
+    if (
+        demands.alone
+        or width > _LONG
+        or (width > 384 and count < 8)
+        or width * depth * lanes > 2**22
+    ):
         lanes = 1
     if group > 1:
         lanes = max(lanes, 4 * group if group == _SMALL_GROUP else group)
     if demands.whole:
         tiling = Tiling(width, "separate")
     elif lanes == 1:
-        tiling = Tiling(min(width, _LONG), "separate")
-    elif demands.chained:
-        tiling = Tiling(12 if width <= 96 else 24, "joint")
+        tiling = Tiling(
+            min(width, _LONG), "spread" if width > 384 and not demands.alone else "separate"
+        )
     else:
-        tiling = Tiling(8 if demands.heavy else 4, "native")
+        tiling = Tiling(8, "native") if demands.heavy else NATIVE
     return Layout(width, lanes, min(max(2**17 // (width * lanes * depth), 1), 32), tiling)
 
 

@@ -36,6 +36,8 @@ def run(
     demands = kernel.demands
     if not source.pointwise:
         demands = demands._replace(exact=True, whole=True)
+    if source.for_length(max(int(lengths.max()), 1))[0].calls_lapack:
+        demands = demands._replace(alone=True)
     # Two workers to an accelerator, so that one's transfers overlap the other's compute.
     workers = 2 * len(machine.devices) if machine.accelerated else cores()
     devices = machine.devices if machine.accelerated else machine.devices[:1]

@@ -10,30 +10,36 @@ from jaxfit.core.families import Family, Working
 from jaxfit.core.objectives import Squares
 from jaxfit.core.solution import Solution
 
+_ALL = np.int32(99)  # of a guess's families
+
 
 def first_starts(job: Job) -> np.ndarray:
     """``(starts, parameters, curves)``, the most promising first."""
-    model, setup, starts, wanted = job.source.model, job.setup, job.start[None], _missing(job)
-    if not wanted:
+    setup, starts = job.setup, job.start[None]
+    if not _missing(job):
         return _agree(job, starts)
 
     if kernel := guessing(job):
-        starts = job.run(kernel, job.start)[0]
+        starts = job.run(kernel, job.start, np.int32(1) if _in_two_looks(job) else _ALL)[0]
         if setup.shared:
             # Once the shared parameters have one value, the others can be guessed to suit it.
             shared = np.isin(np.arange(len(job.start)), setup.free[-setup.shared :])[:, None]
-            starts = job.run(kernel, np.where(shared, _agree(job, starts[:1])[0], job.start))[0]
+            agreed = np.where(shared, _agree(job, starts[:1])[0], job.start)
+            starts = job.run(kernel, agreed, _ALL)[0]
     elif not setup.linear and _is_linear(job):
         starts = _least_squares_starts(job)
+    elif not job.start.strides[-1]:
+        starts = np.broadcast_to(_completed(job, starts[..., :1], slice(1)), starts.shape)
+        return _agree(job, starts)
+    return _agree(job, _completed(job, starts, slice(None)))
 
-    default = 0 if setup.linear else 1
-    defaults = np.array([model.defaults.get(name, default) for name in job.names], float)[:, None]
-    open_rows = np.isin(np.arange(len(job.names)), wanted)[:, None]
-    if starts.shape[-1] > 1 and not starts.strides[-1]:
-        filled = np.where(open_rows & np.isnan(starts[..., :1]), defaults, starts[..., :1])
-        return np.broadcast_to(filled, starts.shape)
-    guessed = np.where(np.isfinite(starts), starts, defaults)
-    return _agree(job, np.where(open_rows & np.isnan(job.start), guessed, job.start))
+
+def other_starts(job: Job, first: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For the curves at ``rows``, the guess's starts that have not been tried."""
+    kernel = guessing(job)
+    if not (kernel and _in_two_looks(job) and len(rows)):
+        return first[1:, :, rows]
+    return _completed(job, job.run(kernel, job.start[:, rows], _ALL, rows)[0], rows)
 
 
 def guessing(job: Job) -> kernels.Start | None:
@@ -77,6 +83,21 @@ def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray
     values, free = np.array(start), list(job.setup.free)
     values[free] = np.where(np.isnan(solution.params), values[free], solution.params)
     return values
+
+
+def _in_two_looks(job: Job) -> bool:
+    """Whether to begin with one family of the guess, so that easy curves skip the rest."""
+    return job.source.model.usually_first and job.groups is None and not job.setup.clip
+
+
+def _completed(job: Job, starts: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+    """What the user gave; failing that ``starts``, then the signature's defaults, then 1."""
+    defaults = job.source.model.defaults
+    last_resort = [[defaults.get(name, 0 if job.setup.linear else 1)] for name in job.names]
+    wanted, given = np.zeros((len(job.names), 1), bool), job.start[:, rows]
+    wanted[_missing(job)] = True
+    guessed = np.where(np.isfinite(starts), starts, last_resort)
+    return np.where(wanted & np.isnan(given), guessed, given)
 
 
 def _missing(job: Job) -> list[int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxfit.batch.ahead import compile_ahead
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
-from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
+from jaxfit.batch.starting import first_starts, other_starts, scattered_starts, with_solution
 from jaxfit.core.solution import Solution
 from jaxfit.core.solver import FAST_ITERATIONS
 from jaxfit.status import Status
@@ -47,7 +47,8 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
     solution = best.solution
 
     if len(starts) > 1:
-        _try(job, best, starts[1:], _rows(job, ~_well_measured(job, solution)), fast)
+        rows = _rows(job, ~_well_measured(job, solution))
+        _try(job, best, other_starts(job, starts, rows), rows, fast)
     if (job.options.starts or 1) > 1 and not job.setup.linear:
         further = scattered_starts(job, starts[0], solution, (job.options.starts or 1) - 1)
         _try(job, best, further, np.arange(len(job.curves)), fast)
@@ -64,7 +65,8 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
         failed = np.zeros(len(job.curves), bool)
         failed[rows] = ~np.isin(again.solution.status, (Status.CONVERGED, Status.OVERCLIPPED))
         if len(starts) == 1 and not job.setup.linear:
-            _try(job, best, starts, _rows(job, failed), limit, sturdy=True)
+            rows = _rows(job, failed)
+            _try(job, best, starts[..., rows], rows, limit, sturdy=True)
     return best, starts[0]
 
 
@@ -81,7 +83,7 @@ def _try(
         return
     groups, at_once = subset(job.groups, rows), max(1, 2**14 // len(rows))
     for begin in range(0, len(starts), at_once):
-        batch = [start[:, rows] for start in starts[begin : begin + at_once]]
+        batch = list(starts[begin : begin + at_once])
         labels = join_labels([groups] * len(batch))
         found = job.attempt(
             np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy, cautious=sturdy

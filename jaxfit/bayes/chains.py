@@ -18,6 +18,7 @@ from numpyro.infer.util import ParamInfo
 from jaxfit.batch.layout import Demands
 from jaxfit.bayes.density import Structure
 from jaxfit.bayes.target import DEMANDS, Frame, Lane, Target
+from jaxfit.core import lapack
 from jaxfit.core.setup import Chunk, Function
 from jaxfit.core.sums import Tiling, add_up
 
@@ -216,7 +217,9 @@ def _reframe(target: Target, path: Array, length: Array, tuning: _Tuning) -> _Tu
     # Few draws leave spurious correlations, and a stuck chain leaves no spread at all.
     identity = jnp.eye(covariance.shape[-1])
     doubt = 2 * len(identity) / (count + 2 * len(identity))
-    change = jnp.linalg.cholesky((1 - doubt) * covariance + doubt * (covariance + 0.1) * identity)
+    change = lapack.for_each(
+        jnp.linalg.cholesky, (1 - doubt) * covariance + doubt * (covariance + 0.1) * identity
+    )
     change = jnp.where(jnp.isfinite(change).all((1, 2), keepdims=True), change, identity)
     origin, factor = tuning.frame
     position = Frame(0 * origin, change).locate(target.by_chain(tuning.position))

@@ -20,6 +20,7 @@ from numpyro.infer.util import log_density
 from jaxfit.batch.layout import Demands
 from jaxfit.bayes.coordinates import bounded, from_parameters, to_parameters, unbounded
 from jaxfit.bayes.density import NOISE, Curve, Density, Structure
+from jaxfit.core import lapack
 from jaxfit.core.objectives import Squares
 from jaxfit.core.setup import Chunk, Function
 from jaxfit.core.sums import Tiling, add_up
@@ -51,7 +52,7 @@ class Frame(NamedTuple):
 
     def locate(self, z: Array) -> Array:
         """The positions of ``(C, K, D)`` coordinates."""
-        return solve_triangular(self.factor, (z - self.origin[:, None]).mT, lower=True).mT
+        return _solve_lower(self.factor, (z - self.origin[:, None]).mT).mT
 
 
 class Lane(NamedTuple):
@@ -136,11 +137,13 @@ class Target:
         """The frame that the curvature at the best start gives."""
         rows = jax.vmap(self._curvature_rows)(self.curves)
         # QR does not square the condition number. Reversing the columns makes R⁻¹ lower-triangular.
-        root = jnp.linalg.qr(rows[..., ::-1], mode="r")[:, ::-1, ::-1]
+        root = lapack.for_each(lambda each: jnp.linalg.qr(each[:, ::-1], mode="r"), rows)[
+            :, ::-1, ::-1
+        ]
         identity = jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape)
         linear = np.isin(np.arange(root.shape[-1]), self.density.structure.linear)
         root = jnp.where(linear[:, None], identity, root)  # these are in units of their errors
-        return Frame(self.modes[:, 0], solve_triangular(root, identity, lower=True))
+        return Frame(self.modes[:, 0], _solve_lower(root, identity))
 
     def report(self, frame: Frame, positions: Array) -> tuple[Array, Array]:
         """From ``(draws, lanes, D)``, the parameters as ``(D, chains, draws, C)``, and the
@@ -193,3 +196,7 @@ class Target:
         counted = jnp.tile(points.weight > 0, len(data) // len(points.y))[:, None]
         data = jnp.where(counted & jnp.isfinite(data), data * slopes, 0)
         return jnp.concatenate([data, jnp.diag(jnp.sqrt(jnp.fmax(abs(stiffness), least)))])
+
+
+def _solve_lower(matrices: Array, sides: Array) -> Array:
+    return lapack.for_each(lambda a, b: solve_triangular(a, b, lower=True), matrices, sides)

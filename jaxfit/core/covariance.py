@@ -34,17 +34,17 @@ def invert(system: System, groups: Groups, pinned: Array, present: Array) -> Cur
 
 
 def sandwich(problem: Problem, params: Array, factors: Factors) -> tuple[Array, Array]:
-    """A robust fit's covariance H⁻¹·Σψ²jjᵀ·H⁻¹, and the variance that its cost behaves as if it had.
+    """A robust fit's covariance H⁻¹·Σψ²jjᵀ·H⁻¹, and the dispersion that goes with its cost.
 
     It is worked out in the basis that makes J orthonormal, where nothing is ill-conditioned.
     """
     objective, groups = problem.setup.objective, problem.groups
     assert isinstance(objective, Robust)
     counted = problem.points.weight > 0
-    misfit = problem.terms(params).misfit
+    misfit = jnp.where(counted, problem.terms(params).misfit, 0)  # a failed curve's may be NaN
     _, slope, curvature = objective.shape(misfit, problem.values[-1])
     stand_in = objective.working_curvature(slope, curvature)
-    along = factors.project(problem.rows(params)[:, :-1])
+    along = jnp.where(counted[:, None], factors.project(problem.rows(params)[:, :-1]), 0)
 
     def moment(weight: Array) -> Array:
         weight = jnp.where(stand_in > 0, weight / stand_in, 0)
@@ -74,7 +74,7 @@ def separated(problem: Problem, params: Array, system: System, held: Array, tol:
     certain = ((points.y == low) | (points.y == high)) & (points.weight > 0)
     certain &= problem.terms(params).cost < jnp.maximum(100 * tol**2, 1e-8)
     factors = eliminate(system, groups, held)
-    along = factors.project(problem.rows(params)[:, :-1]) * certain[:, None]
+    along = jnp.where(certain[:, None], factors.project(problem.rows(params)[:, :-1]), 0)
     # Each parameter's variance, and the part of it that comes from those points.
     lever = factors.basis * jnp.sqrt(factors.weights)
     part = (matmul(along, lever.swapaxes(0, 1)) ** 2).sum(0)

@@ -13,7 +13,7 @@ from jaxfit.core.points import Points
 
 
 class Link(NamedTuple):
-    """The mean for a linear predictor, its complement 1 - mean to full precision, and the way back."""
+    """The mean for a linear predictor, 1 - mean to full precision, and the way back."""
 
     mean: Callable[[Array], Array]
     complement: Callable[[Array], Array]

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.core import lapack
 from jaxfit.core.points import Points
 
 Predict = Callable[[Any], Array]
@@ -69,14 +70,8 @@ class Correlated(Squares):
             factor = jnp.linalg.cholesky(jnp.where(jnp.outer(keep, keep), covariance, identity))
             return jax.scipy.linalg.solve_triangular(factor, identity * keep, lower=True)
 
-        # On a CPU, batched LAPACK calls wait for XLA's own threads, and deadlock if all do so.
         curves = jnp.moveaxis(columns["y_cov"], -1, 0), points.weight.T > 0
-        matrix = jax.lax.platform_dependent(
-            curves,
-            cpu=lambda curves: jax.lax.map(lambda curve: whitener(*curve), curves),
-            default=lambda curves: jax.vmap(whitener)(*curves),
-        )
-        matrix = jnp.moveaxis(matrix, 0, -1)
+        matrix = jnp.moveaxis(lapack.for_each(whitener, *curves), 0, -1)
         weight = jnp.diagonal(matrix).T
         return points._replace(weight=weight, extra={"whitener": matrix})
 

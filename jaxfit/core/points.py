@@ -37,7 +37,7 @@ def faults(columns: dict[str, Any], xp: Any = jnp) -> dict[str, Any]:
 
 
 def gather(columns: dict[str, Any], keep: Array, first: Array) -> Points:
-    """The points to ``keep``. Others become weightless copies of point ``first``, as 0·NaN is NaN."""
+    """The points to ``keep``. As 0·NaN is NaN, others become weightless copies of ``first``."""
     weight = jnp.where(keep, 1 / columns["sigma"] if "sigma" in columns else 1, 0)
 
     def mend(column: Array) -> Array:
@@ -54,9 +54,9 @@ def gather(columns: dict[str, Any], keep: Array, first: Array) -> Points:
 
 
 def abscissa(x: Any) -> Array:
-    """The predictor whose range a result reports: the first."""
+    """The predictor whose range a result reports: a tuple's first, or a design's last."""
     first = jax.tree.leaves(x)[0]
-    return first if first.ndim == 2 else first[:, 0]
+    return first if first.ndim == 2 else first[:, -1]
 
 
 def _flag_any(test: Any, columns: dict[str, Any]) -> Any:

@@ -123,7 +123,9 @@ class Problem:
         mapped = jax.vmap(function, in_axes=-1, out_axes=-1)
         if self.setup.function.pointwise and self.setup.objective.pointwise:
             mapped = jax.vmap(mapped, in_axes=(None, None, 0))
-        return mapped(values if wide else list(values), list(self.values), tile)
+        lanes = tile.y.shape[-1]  # more than there are curves, if one is spread over them
+        free, fixed = (jnp.broadcast_to(rows, (len(rows), lanes)) for rows in (values, self.values))
+        return mapped(free if wide else list(free), list(fixed), tile)
 
     def _bind(self, free: Any, fixed: list[Array]) -> tuple[Callable, list[Array]]:
         """The model as a function of x alone, and the objective's own parameters."""

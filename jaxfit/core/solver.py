@@ -202,12 +202,15 @@ def _rescale(
     assert isinstance(objective, Robust)
     typical = jnp.sqrt(summary.magnitude / jnp.maximum(summary.n_points, 1))
     smallest = 1e3 * jnp.finfo(typical.dtype).eps * jnp.where(typical > 0, typical, 1)
+    smallest = groups.largest(
+        jnp.where(state.status == lm.RUNNING, smallest, jnp.finfo(typical.dtype).tiny)
+    )
 
     def scale_at(state: lm.State) -> Array:
         misfit = scaled(smallest).terms(state.params).misfit
         counted = (problem.points.weight > 0) & (state.status < Status.NONFINITE)
         spread = robust_scale(misfit, counted & jnp.isfinite(misfit), groups)
-        return jnp.fmax(LOSSES[objective.loss].tuning * spread, groups.largest(smallest))
+        return jnp.fmax(LOSSES[objective.loss].tuning * spread, smallest)
 
     def scaled(scale: Array) -> Problem:
         return problem.with_own(scale)

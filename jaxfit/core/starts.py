@@ -32,12 +32,21 @@ class Guess(NamedTuple):
     levels: tuple[int, ...] = ()  # values that the curve takes, so they must suit the noise family
     anchors: tuple[int, ...] = ()  # fixed at what it proposes
     weighted: bool = True  # whether it knows to ignore the points of no weight
+    usually_first: bool = False  # whether to try the first family by itself before the others
 
 
 def find_starts(
-    setup: Setup, guess: Guess, tiling: Tiling, constants: Sequence[Array], chunk: Chunk
+    setup: Setup,
+    guess: Guess,
+    tiling: Tiling,
+    constants: Sequence[Array],
+    chunk: Chunk,
+    families: Array | int = 99,
 ) -> Array:
-    """``(families, parameters, C)`` starts, best first. They fill the NaNs of ``chunk.start``."""
+    """``(families, parameters, C)`` starts, best first. They fill the NaNs of ``chunk.start``.
+
+    Only so many ``families`` are scored; the starts from the others come last, and mean nothing.
+    """
     objective, count = setup.objective, chunk.length.max()
     points, _ = load(chunk, objective if objective.pointwise else Squares(), tiling)
     points = points._replace(extra={})
@@ -78,7 +87,12 @@ def find_starts(
 
         return lax.scan(consider, (jnp.full_like(low[0], jnp.inf), family[0]), family)[0]
 
-    costs, starts = lax.map(best_of, nodes)
+    def next_family(index: Array, found: tuple) -> tuple:
+        pairs = zip(found, best_of(nodes[index]), strict=True)
+        return tuple(lax.dynamic_update_index_in_dim(rows, row, index, 0) for rows, row in pairs)
+
+    unscored = jnp.full_like(nodes[:, 0, 0], jnp.inf), nodes[:, 0]
+    costs, starts = lax.fori_loop(0, jnp.minimum(families, len(nodes)), next_family, unscored)
     if objective.domain[0] > -jnp.inf:
         floor, ceiling = objective.domain
         margin = 0.02 * jnp.minimum(summary.mean - floor, ceiling - summary.mean) + 1e-9

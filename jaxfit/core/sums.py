@@ -24,15 +24,24 @@ MAX = Reduction(lax.max, -jnp.inf)
 class Tiling(NamedTuple):
     """How a chunk's points are walked: ``rows`` at a time, and how their terms are added up.
 
-    ``native`` adds row to row inside one machine-code routine, which is fastest on a CPU. ``joint``
-    reduces all of a tile's terms in one loop, and ``separate`` reduces each by itself.
+    ``native`` adds row to row inside one machine-code routine, which is fastest on a CPU, and
+    ``spread`` does so after dealing one long curve's points out over the lanes. ``joint`` reduces
+    all of a tile's terms in one loop, and ``separate`` reduces each by itself.
     """
 
     rows: int
-    style: Literal["native", "joint", "separate"]
+    style: Literal["native", "spread", "joint", "separate"]
+
+    @property
+    def compiled_whole(self) -> bool:
+        return self.style in ("native", "spread")
 
     def routine(self, function: Callable) -> Callable:
-        return routine(function) if self.style == "native" else function
+        return routine(function) if self.compiled_whole else function
+
+
+LANES = 64
+NATIVE = Tiling(4, "native")
 
 
 def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: int) -> Any:
@@ -60,6 +69,14 @@ def fold(
     tiling: Tiling,
 ) -> list[Array]:
     """Reduce each of the ``(rows, C)`` arrays that ``terms(tile)`` gives, to ``(C,)``."""
+    if tiling.style == "spread":
+        dealt = jax.tree.map(
+            lambda a: jnp.moveaxis(a.reshape(-1, LANES, *a.shape[1:-1]), 1, -1), data
+        )
+        parts = fold(terms, reductions, dealt, -(-count // LANES), NATIVE)
+        pairs = zip(parts, reductions, strict=True)
+        return [lax.reduce(part, each.neutral, each.combine, (0,))[None] for part, each in pairs]
+
     sample = jax.tree.leaves(data)[0]
     neutrals = [jnp.array(each.neutral, sample.dtype) for each in reductions]
 
@@ -81,9 +98,9 @@ def fold(
     return tiling.routine(lambda: over_tiles(update, totals, data, count, tiling.rows))()
 
 
-def add_up(values: Array, axis: int = 0, combine: Callable = lax.add) -> Array:
+def add_up(values: Array, axis: int = 0) -> Array:
     """A sum along a short axis. Written out, it vectorises over lanes and fuses with its inputs."""
     if values.shape[axis] > 20:
-        return {lax.add: jnp.sum, lax.min: jnp.min, lax.max: jnp.max}[combine](values, axis)
+        return values.sum(axis)
     parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
-    return reduce(combine, parts)
+    return reduce(lax.add, parts)

@@ -31,7 +31,7 @@ def explain(single: Fits) -> str:
         case Status.NONFINITE:
             return _nonfinite(single)
         case Status.OVERCLIPPED:
-            return f"lost {single.n_clipped} of {single.n_points + single.n_clipped} points to clipping"
+            return f"lost {single.n_clipped} points to clipping, and kept {single.n_points}"
         case Status.UNDETERMINED:
             return _undetermined(single)
         case Status.CONVERGED:

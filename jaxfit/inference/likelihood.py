@@ -60,7 +60,7 @@ def nested_p_value(
     dof: np.ndarray,
     estimated: bool,
 ) -> np.ndarray:
-    """For ``extra`` parameters that lower the cost by ``gain``: F if the noise was estimated, else χ²."""
+    """For ``extra`` parameters that save ``gain``: by F if the noise was estimated, else by χ²."""
     with np.errstate(all="ignore"):
         statistic = np.where(gain <= 0, 0, gain / dispersion)
         if estimated:
@@ -125,7 +125,9 @@ def _minus_twice_log_likelihood(fits: Fits, points: np.ndarray) -> np.ndarray:
         covariance = np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1]))
         volume = group_total(fits, np.linalg.slogdet(covariance)[1])
     else:
-        volume = 2 * total(np.log(columns["sigma"], dtype=float)) if "sigma" in columns else 0
+        volume = (
+            2 * total(np.log(columns["sigma"], dtype=float)) if "sigma" in columns else 0 * cost
+        )
     if fits.absolute:
         return cost + volume + points * np.log(2 * np.pi)
     return volume + points * (np.log(2 * np.pi * cost / points) + 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from importlib import import_module
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ class Model:
     signed: tuple[str, ...] = ()  # searched by factors too, once the guess has found their sign
     scales: tuple[str, ...] = ()  # the concentrations and time scales
     limits: Callable | None = None  # Survey -> {name: (low, high)}, where a search ends
+    usually_first: bool = False  # the guess's first family of nodes suits any well-measured curve
     required: tuple[str, ...] = ()  # parameters that the user must give
     anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
     positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
@@ -79,11 +80,13 @@ class Model:
             return None
         linear, levels = self.indices(self.linear), self.indices(self.levels)
         propose = _proposer(self.guess, self.name, self.names)
-        return Guess(propose, linear, levels, self.indices(self.anchored), weighted=self.built_in)
+        return Guess(
+            propose, linear, levels, self.indices(self.anchored), self.built_in, self.usually_first
+        )
 
     def own_limits(self) -> Callable | None:
         """The limits as the solver takes them."""
-        return _limits_by_number(self.limits, self.names) if self.limits else None
+        return _Limits(self) if self.limits else None
 
     def indices(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.names.index(name) for name in names)
@@ -124,7 +127,13 @@ def model(
         if name not in base.names:
             raise unknown("parameter", name, base.names)
     if guess is not None:
-        base = replace(base, guess=guess if callable(guess) else None, linear=(), signed=())
+        base = replace(
+            base,
+            guess=guess if callable(guess) else None,
+            linear=(),
+            signed=(),
+            usually_first=False,
+        )
     return replace(
         base,
         built_in=False,
@@ -135,7 +144,7 @@ def model(
 
 
 def as_model(function: Callable, p0: Any = None) -> Model:
-    """Read a function's parameters from its signature. ``p0`` says how many ``*args`` stands for."""
+    """Read a function's parameters from its signature. ``p0`` gives the length of ``*args``."""
     if isinstance(function, Model):
         return function
     if not callable(function):
@@ -211,6 +220,12 @@ def _proposer(guess: Callable, model_name: str, names: tuple[str, ...]) -> Calla
     return propose
 
 
-@lru_cache(maxsize=256)
-def _limits_by_number(limits: Callable, names: tuple[str, ...]) -> Callable:
-    return lambda survey: {names.index(name): pair for name, pair in limits(survey).items()}
+class _Limits(NamedTuple):
+    """A model's limits by parameter number. Unlike a closure, it can be compared and pickled."""
+
+    model: Model
+
+    def __call__(self, survey: Any) -> dict[int, tuple]:
+        assert self.model.limits
+        limits = self.model.limits(survey)
+        return {self.model.names.index(name): pair for name, pair in limits.items()}

@@ -70,7 +70,7 @@ def _auc(
 
 
 def _guess_hill(dose: Array, y: Array) -> dict[str, Array]:
-    return grid(slope=[0.4, 1.2, 3.5, 10], ec50=log_range(dose, 20, 3))
+    return grid(slope=[1.2, 0.4, 3.5, 10], ec50=log_range(dose, 20, 3))
 
 
 def _guess_logistic5(dose: Array, y: Array) -> dict[str, Array]:
@@ -91,7 +91,14 @@ _COMMON = {
     "quantities": {"ic50": _ic50, "auc": _auc},
     "positive_quantities": ("ic50",),
 }
-hill = built_in(_hill, guess=_guess_hill, limits=_limits, logarithmic=("ec50", "slope"), **_COMMON)
+hill = built_in(
+    _hill,
+    guess=_guess_hill,
+    usually_first=True,
+    limits=_limits,
+    logarithmic=("ec50", "slope"),
+    **_COMMON,
+)
 logistic5 = built_in(
     _logistic5,
     guess=_guess_logistic5,

@@ -75,7 +75,7 @@ def is_elementwise(jaxpr: Any, size: int) -> bool:
 
 
 def degrees(jaxpr: Any, inputs: list[int]) -> list[int]:
-    """Each output's degree, given the inputs': 0 if constant, 1 if affine, more if anything else."""
+    """Each output's degree, given the inputs': 0 if constant, 1 if affine, and otherwise more."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.core import lapack
 from jaxfit.models import jaxprs
 from jaxfit.models.powers import with_fast_powers
 
@@ -28,6 +29,7 @@ class Traced:
     pointwise: bool
     jaxpr: Any = field(compare=False, repr=False)
     digest: int = field(compare=False, repr=False)
+    calls_lapack: bool
 
     def __hash__(self) -> int:
         return self.digest
@@ -71,7 +73,7 @@ class Tracer:
         try:
             return self._trace(points)
         except (TypeError, ValueError, IndexError, AssertionError):
-            return None  # it may hold an array as long as the curve; `whole` reports other faults
+            return None  # it may hold an array as long as the curve; `whole` tells other faults
 
     def _trace(self, points: tuple[int, ...]) -> Any:
         dtype = jax.tree.leaves(self.point)[0].dtype
@@ -147,7 +149,7 @@ def _analyse(probe: _Keyed) -> Traced | None:
         return None
     # A model that reads len(x) has other numbers in it at another length.
     other = probe.tracer._attempt(_PROBES[1:])
-    # XLA vectorises best with no axis of length one left over, so take a bare point if it will do.
+    # XLA vectorises best with no axis of length one left over, so a bare point is preferred.
     bare = jaxprs.is_elementwise(probe.closed, _PROBES[0]) or probe.tracer.trusted
     single = (bare and probe.tracer._attempt(())) or probe.tracer._attempt((1,))
     if not (other and single):
@@ -159,7 +161,8 @@ def _analyse(probe: _Keyed) -> Traced | None:
 
 def _wrap(closed: Any, pointwise: bool) -> Traced:
     signature = jaxprs.signature(closed)
-    return Traced(signature, pointwise, with_fast_powers(closed.jaxpr), hash(signature))
+    jaxpr = with_fast_powers(closed.jaxpr)
+    return Traced(signature, pointwise, jaxpr, hash(signature), lapack.is_called_by(jaxpr))
 
 
 def _describe(const: Any) -> Hashable:

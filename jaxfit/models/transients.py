@@ -54,7 +54,7 @@ def _bazin_peak(t0: Array, rise: Array, fall: Array) -> Array:
 
 
 def _villar_peak(t0: Array, rise: Array, fall: Array, plateau: Array, drop: Array) -> Array:
-    # On the plateau the peak's s = u/rise solves e^s + s = c, which Newton's method finds from above.
+    # On the plateau the peak's s = u/rise solves e^s + s = c. Newton's method comes from above.
     c = plateau / (jnp.maximum(drop, 1e-12) * rise) - 1
     s = jnp.where(c > 1, jnp.log(jnp.maximum(c, 1)), c)
     for _ in range(8):
@@ -82,7 +82,7 @@ def _peak_quantities(function: Callable, t_peak: Callable) -> dict[str, Callable
 
 
 def _event(t: Array, y: Array, weight: Array, lowest_amplitude: Array) -> Bump:
-    """The flare or, if the amplitude may be negative and the curve is lopsided that way, the dip."""
+    """The flare, or the dip if the amplitude may be negative and the curve leans that way."""
     mean = (weight**2 * y).sum() / (weight**2).sum()
     skew = (((y - mean) * weight) ** 3).sum()
     return bump(t, jnp.where((lowest_amplitude < 0) & (skew < 0), -y, y), weight)
@@ -90,7 +90,7 @@ def _event(t: Array, y: Array, weight: Array, lowest_amplitude: Array) -> Bump:
 
 def _guess_bazin(t: Array, y: Array, weight: Array, low: dict) -> dict[str, Array]:
     event = _event(t, y, weight, low["amplitude"])
-    usual = grid(rise=[0.04, 0.15, 0.5], fall=[0.7, 1.7, 6], t0=[-2, -1.2, -0.6, -0.2, 0.4])
+    usual = grid(rise=[0.15, 0.04, 0.5], fall=[0.7, 1.7, 6], t0=[-2, -1.2, -0.6, -0.2, 0.4])
     # Two more kinds: one that rose as observing began, and one that was level until it fell.
     first = (t.min() - event.centre) / event.width
     early = grid(rise=[0.08], fall=[0.7, 1.7, 6], t0=first + np.array([-0.1, 0, 0.1, 0.25, 0.5]))
@@ -123,6 +123,7 @@ def _guess_microlens(t: Array, y: Array, weight: Array) -> dict[str, Array]:
 bazin = built_in(
     _bazin,
     guess=_guess_bazin,
+    usually_first=True,
     bounds={"amplitude": (0, None)},
     limits=lambda survey: dict.fromkeys(("rise", "fall"), durations(survey)),
     linear=("amplitude", "baseline"),

@@ -75,8 +75,8 @@ def per_curve(
             table[index] = row.reshape(()) if row.size == 1 else np.broadcast_to(row, shape)
         except ValueError:
             raise ValueError(
-                f"{option} for {name} must be one number or one per curve, shaped {shape}, but its "
-                f"shape is {row.shape}."
+                f"{option} for {name} must be one number or one per curve, shaped {shape}, "
+                f"but its shape is {row.shape}."
             ) from None
     return table.reshape(len(names), -1)
 

@@ -68,7 +68,7 @@ class Residuals:
 
     @property
     def packed(self) -> bool:
-        """Whether the arguments must be folded into rows, as they are not one value per residual."""
+        """Whether the arguments must be folded into rows, not being one value per residual."""
         return self.size < self.parameters or any(
             a.shape[1:] != (self.size,) for a in self.varying.values()
         )

@@ -1,4 +1,4 @@
-"""``solve``: the same solver with JAX arrays in and out, for use under ``jit``, ``vmap`` and ``grad``."""
+"""``solve``: the same solver with JAX arrays in and out, for ``jit``, ``vmap`` and ``grad``."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -168,6 +168,15 @@ def test_long_curves_and_many_coefficients():
     assert_allclose(result.predict(design.iloc[:, ::-1])[1], expected.fittedvalues, atol=1e-12)
 
 
+def test_one_long_curve():
+    x, y, sigma = (array[0] for array in decays(1, 10_001))
+    y[5] = np.nan
+    result = jaxfit.fit(decay, x, y, sigma, p0=P0)
+    expected = scipy_fit(numpy_decay, *(np.delete(a, 5) for a in (x, y, sigma)), [10, 1])
+    assert_allclose([*values(result.params), result.chi2], [*expected.x, 2 * expected.cost], 1e-7)
+    assert (result.n_points, result.x_min, result.x_max) == (10_000, x[0], x[-1])
+
+
 def test_new_sizes_starts_bounds_and_tolerances_compile_nothing(compilations):
     jaxfit.fit(decay, *decays(3), p0=P0)
     compilations.clear()
@@ -184,7 +193,8 @@ def test_the_table_and_what_a_result_survives(quiet):
     result = jaxfit.fit(decay, x, y, sigma, p0=P0, bounds={"height": (0, 1), "rate": (5, 6)})
     table = result.to_pandas()
     assert " ".join(table.columns) == (
-        "height height_err rate rate_err chi2 dof n_points n_clipped x_min x_max p_flat at_bound status"
+        "height height_err rate rate_err chi2 dof n_points n_clipped x_min x_max p_flat "
+        "at_bound status"
     )
     assert list(table.status[:2]) == ["converged", "too_few_points"]
     assert list(table.at_bound[:2]) == ["height,rate", ""]

@@ -88,6 +88,14 @@ def test_a_broken_curve_leaves_its_group_alone(quiet):
     assert_matches(result[good], stacked(x[good], y[good]))
 
 
+def test_a_broken_curve_does_not_set_a_robust_groups_scale(quiet):
+    x, y = family((4,))
+    y[3, 0] = np.inf
+    whole, rest = (jaxfit.fit(decay, x[:n], y[:n], loss="huber", **SHARED) for n in (4, 3))
+    assert list(whole.ok) == [True, True, True, False]
+    assert_allclose(whole.cov[:3], rest.cov)
+
+
 def test_clipping():
     x, y = family((5,))
     y[2, 1] += 200

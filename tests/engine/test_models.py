@@ -1,5 +1,7 @@
 """The built-in models: their formulas, their guesses and their errors."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -45,6 +47,7 @@ def test_a_response_that_never_levels_off_is_undetermined(quiet):
     dose = SHAPES["hill"][1]
     result = jaxfit.fit(models.hill, dose, [1 - dose**1.5 / 2e3, dose * 0 + 1], 0.01)
     assert list(result.status) == [Status.UNDETERMINED] * 2
+    assert pickle.loads(pickle.dumps(result)).model is models.hill
     assert result.p_flat[0] < 1e-9 < 0.99 < result.p_flat[1]
 
 

@@ -145,6 +145,8 @@ def test_a_full_covariance_agrees_with_gls():
         assert_allclose(
             [result.aic[curve], result.p_flat[curve]], [expected.aic, expected.f_pvalue]
         )
+    many = jaxfit.fit_linear(DESIGN, np.tile(y, (10_000, 1)), y_cov=cov, absolute_sigma=False)
+    assert_allclose(many.cov[-2:], result.cov)  # batched LAPACK calls would deadlock
     with pytest.warns(jaxfit.FitWarning, match="not positive definite"):
         assert list(jaxfit.fit_linear(DESIGN, y, y_cov=[cov, -cov]).ok) == [True, False]
 

@@ -90,6 +90,14 @@ def test_a_model_that_is_not_pointwise_sees_its_own_points_alone():
         assert_allclose(result.residuals[i][keep], -expected.fun * sigma[i][keep], atol=1e-4)
 
 
+def test_a_model_that_calls_lapack():
+    def model(x, height, rate):
+        return decay(x, height, jnp.linalg.eigvalsh(jnp.array([[rate, 0], [0, 99]]))[0])
+
+    result = jaxfit.fit(model, X, np.tile(Y, (300, 1)), SIGMA, p0=[10, 1])
+    assert_allclose(values(result.params)[-1], EXPECTED, rtol=1e-6)
+
+
 def test_several_predictors():
     def plane(xs, a, b):
         return a * xs[0] + b * xs[1]
