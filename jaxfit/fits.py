@@ -207,7 +207,8 @@ class Fits:
         parts = [numeric("x", part) for part in (x if several else [x])]
         if isinstance(parts[0], Ragged):
             blank: Any = Ragged(np.broadcast_to(0.0, len(parts[0].values)), parts[0].offsets)
-            batch, single = (len(blank),), False
+            batch: tuple[int, ...] = (len(blank),)
+            single = False
         else:
             if design and parts[0].shape[-1:] != self.source.point:
                 raise ValueError(f"x must be a design matrix with {len(self.model.names)} columns.")
@@ -228,7 +229,7 @@ class Fits:
         if link == "identity":
             return value
         with jax.enable_x64(True):
-            return np.array(LINKS[link].mean(value))
+            return np.array(LINKS[link].mean(jax.numpy.asarray(value)))
 
     def shaped(self, values: np.ndarray) -> Any:
         """A flat value per curve in the batch's shape: a scalar for a single curve."""
@@ -258,7 +259,7 @@ class Fits:
             start=start,
             groups=subset(self.groups, rows),
             kept=None if self.kept is None or not job else self.kept[job.curves.points_of(rows)],
-            snapshot=job and Snapshot.of(job.take(chosen)),
+            snapshot=Snapshot.of(job.take(chosen)) if job else None,
             derived=dict(zip(self.derived, derived, strict=True)),
             remembered=remembered,
             keys=None if self.keys is None else self.keys.take(rows),

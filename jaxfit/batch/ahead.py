@@ -1,6 +1,6 @@
 """Compiles a job's programs side by side, since compiling is most of the time of a first fit."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -24,9 +24,11 @@ def compile_ahead(job: Job) -> None:
     if key in _seen:
         return
     _seen.add(key)
-    rows, start = job.curves.lengths.argmax(keepdims=True), np.ones((len(job.start), 1))
+    rows, start = job.curves.lengths.argmax(0, keepdims=True), np.ones((len(job.start), 1))
     with ThreadPoolExecutor(3) as pool:
-        runs = [pool.submit(job.attempt, start, 1, rows, sturdy=True)] if sturdy else []
+        runs: list[Future] = (
+            [pool.submit(job.attempt, start, 1, rows, sturdy=True)] if sturdy else []
+        )
         runs += [
             pool.submit(job.attempt, start, 1, rows),
             pool.submit(job.run, guess, start, np.int32(1), rows),

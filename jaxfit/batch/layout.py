@@ -62,7 +62,9 @@ def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if tiling.compiled_whole:
         options["xla_backend_optimization_level"] = 1  # for such short loops more is only slower
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""  # a routine cannot call that library
+        # A routine can call neither the YNNPACK library nor XLA's thread pool.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     if _VERSION < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
     return options

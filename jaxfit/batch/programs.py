@@ -18,6 +18,8 @@ from jaxfit.core.sums import Tiling
 class Kernel(Protocol):
     """Work on one chunk. It must be hashable: equal kernels share a program."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def demands(self) -> Demands: ...
 
@@ -67,7 +69,7 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
     return run
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256, typed=True)
 def program(
     kernel: Kernel,
     function: Function,
@@ -80,7 +82,12 @@ def program(
     """Compile for arguments with this structure and these shapes and types."""
     seen: dict[str, Any] = {}
     arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
-    with jax.enable_x64(x64), jax.default_device(device):
+    with (
+        jax.enable_x64(x64),
+        jax.default_device(device),
+        jax.numpy_rank_promotion("allow"),  # whatever the user has chosen for their own code
+        jax.numpy_dtype_promotion("standard"),
+    ):
         lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
     edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
     pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))

@@ -65,7 +65,7 @@ def run(
                     found = programs[place].call(constants, common, staged, np.int32(len(slots)))
                     outputs.store(block, *found)
                     if progress:
-                        progress(block.count)
+                        progress(block.curves)
 
         _share(work, blocks, len(stages))
 

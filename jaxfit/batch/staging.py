@@ -16,7 +16,7 @@ class Block(NamedTuple):
     """The chunks of one call. Its indices are slices where they can be, which copy far faster."""
 
     slots: np.ndarray  # (chunks, lanes): each lane's position in the batch, or EMPTY
-    count: int
+    curves: int
     filled: slice | np.ndarray  # which of the lanes, end to end, hold a curve
     positions: slice | np.ndarray  # and where those curves are
 
@@ -61,14 +61,14 @@ class Stage:
         """The buffers with a block's curves in them. ``rows`` maps positions to curves."""
         shape = chunks, lanes = block.slots.shape
         positions = block.positions
-        if block.count < block.slots.size:
+        if block.curves < block.slots.size:
             # An empty lane gets a copy of a real curve, so that no model is run on stray values.
             positions = np.where(block.slots == EMPTY, block.slots[:, :1], block.slots).ravel()
         for source, buffer in self.curve_pairs:
             taken = source[..., positions].reshape(-1, *shape)
             buffer[:chunks].reshape(chunks, -1, lanes)[:] = taken.swapaxes(0, 1)
         lengths, labels = self.block.length[:chunks], self.block.labels
-        if block.count < block.slots.size:
+        if block.curves < block.slots.size:
             lengths[block.slots == EMPTY] = 0
         if labels is not None:
             labels[:chunks] = _local_labels(labels[:chunks], block.slots == EMPTY)

@@ -59,7 +59,7 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
         so_far = best.take(rows).solution
         onward = with_solution(job, starts[0][:, rows], so_far)
         # Its start is a fit, so the errors of all that follows are the sturdy solver's.
-        again = job.attempt(onward, max(limit - fast, 1), rows, subset(job.groups, rows), True)
+        again = job.attempt(onward, limit - fast or limit, rows, subset(job.groups, rows), True)
         again.solution.iterations[:] += so_far.iterations
         best.update(rows, again)
         failed = np.zeros(len(job.curves), bool)

@@ -94,7 +94,7 @@ def _residuals(setup: Setup, at: Inputs, solution: Array) -> Callable[[Array, In
     def merge(params: Array, values: Array) -> Array:
         return values.at[jnp.array(setup.free)].set(params)
 
-    def predict(x: Any, values: Array, constants: Sequence[Array]) -> Array:
+    def predict(x: Any, values: Any, constants: Sequence[Array]) -> Array:
         def model(x: Any) -> Array:
             return setup.function(constants, x, list(values))
 

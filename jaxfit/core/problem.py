@@ -157,7 +157,7 @@ class Problem:
 
         terms = objective.terms(outputs(free), point)
         jacobians = _jacobians(outputs, free)
-        probe = sum(_total(jacobian) for jacobian in jacobians)
+        probe = reduce(lax.add, map(_total, jacobians))
         # Autodiff gives NaN where a term has saturated, as a Hill curve does at dose zero. Zero is
         # nearly always the true derivative there, and the sturdy pass makes sure.
         spare = jax.tree.map(jnp.zeros_like, jacobians)
@@ -198,7 +198,7 @@ def _differences(outputs: Callable, free: Any) -> list:
 
 
 def _total(jacobian: Any) -> Array:
-    return sum(jacobian[1:], jacobian[0]) if isinstance(jacobian, list) else jacobian.sum(0)
+    return reduce(lax.add, jacobian) if isinstance(jacobian, list) else jacobian.sum(0)
 
 
 def _stack(rows: list) -> Array:

@@ -43,7 +43,7 @@ def routine(function: Callable) -> Callable:
             outputs = _marked(_marked(replay))(*inputs)
         else:
             outputs = replay(*inputs)
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return call
 

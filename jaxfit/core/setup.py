@@ -14,6 +14,9 @@ class Function(Protocol):
     @property
     def pointwise(self) -> bool: ...
 
+    @property
+    def calls_lapack(self) -> bool: ...
+
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Array: ...
 
 

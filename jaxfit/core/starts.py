@@ -63,13 +63,13 @@ def find_starts(
     proposed = propose(seen.x, seen.y, seen.weight, low)
     shape = next(iter(proposed.values())).shape if proposed else (1, 1, len(chunk.length))
     linear = tuple(index for index in guess.linear if index in setup.free and not setup.linear)
-    nodes = [
+    rows = [
         jnp.broadcast_to(proposed.get(i, 0 if i in guess.linear else jnp.nan), shape).astype(
             low.dtype
         )
         for i in range(len(low))
     ]
-    nodes = jnp.where(given, chunk.start, jnp.clip(jnp.stack(nodes, 2), low, high))
+    nodes = jnp.where(given, chunk.start, jnp.clip(jnp.stack(rows, 2), low, high))
     if not linear and shape[:2] == (1, 1):
         return nodes[0]
 

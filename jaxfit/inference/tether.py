@@ -63,6 +63,10 @@ class _Function:
     def pointwise(self) -> bool:
         return self.model.pointwise
 
+    @property
+    def calls_lapack(self) -> bool:
+        return self.model.calls_lapack or self.quantity.calls_lapack
+
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Any:
         *extent, target, stiffness = params[-len(_ROWS) :]
         point = jnp.stack(extent) if self.quantity.pointwise else jnp.stack(extent)[None]

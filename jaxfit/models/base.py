@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from importlib import import_module
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -152,7 +152,8 @@ def as_model(function: Callable, p0: Any = None) -> Model:
             f"The model must be a function of (x, *parameters), such as jaxfit.models.line, not "
             f"{type(function).__name__}."
         )
-    inner, preset = function, {}
+    inner: Any = function
+    preset: dict[str, Any] = {}
     while isinstance(inner, partial):
         inner, preset = inner.func, {**inner.keywords, **preset}
     name = getattr(inner, "__name__", getattr(inner, "name", type(inner).__name__))
@@ -220,7 +221,8 @@ def _proposer(guess: Callable, model_name: str, names: tuple[str, ...]) -> Calla
     return propose
 
 
-class _Limits(NamedTuple):
+@dataclass(frozen=True)
+class _Limits:
     """A model's limits by parameter number. Unlike a closure, it can be compared and pickled."""
 
     model: Model

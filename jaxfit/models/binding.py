@@ -19,7 +19,8 @@ def _klotz_model(n: int, name: str) -> Model:
         terms = [constants[0] * ligand]
         for constant in constants[1:]:
             terms.append(terms[-1] * constant * ligand)
-        return sum((i + 1) / n * term for i, term in enumerate(terms)) / (1 + sum(terms))
+        bound = sum((i + 1) / n * term for i, term in enumerate(terms))
+        return jnp.divide(bound, 1 + sum(terms))
 
     def guess(ligand: Array, y: Array) -> dict[str, Array]:
         steps = [0.01, 1, 30] if n > 1 else [1]  # how much each bound site helps the next

@@ -1,6 +1,7 @@
 """Hill-type curves."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +85,7 @@ def _limits(survey: Survey) -> dict[str, tuple]:
     return {**plateaus, "ec50": concentrations(survey), "slope": _SLOPES}
 
 
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "linear": ("e0", "einf"),
     "levels": ("e0", "einf"),
     "scales": ("ec50",),

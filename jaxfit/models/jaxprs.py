@@ -39,7 +39,7 @@ def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
 
     def name(var: Any) -> Hashable:
         if isinstance(var, Literal):
-            return np.asarray(var.val).tobytes(), var.aval.dtype
+            return np.asarray(var.val).tobytes(), var.aval
         return numbers.setdefault(var, len(numbers))
 
     def describe(value: Any) -> Hashable:

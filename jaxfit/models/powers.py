@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 
 def with_fast_powers(jaxpr: Any) -> Any:
@@ -19,7 +19,7 @@ def with_fast_powers(jaxpr: Any) -> Any:
     return jaxpr.replace(eqns=[_replace(eqn) for eqn in jaxpr.eqns])
 
 
-def _replace(eqn: JaxprEqn) -> JaxprEqn:
+def _replace(eqn: Any) -> Any:
     if eqn.primitive.name != "pow" or any(v.aval.dtype != np.float64 for v in eqn.invars):
         return eqn
     base = eqn.invars[0]

@@ -1,5 +1,7 @@
 """Peaks, exponentials and power laws."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -76,7 +78,7 @@ def _width_limits(survey: Survey) -> dict[str, tuple]:
     return {"width": durations(survey)}
 
 
-_PEAK = {
+_PEAK: dict[str, Any] = {
     "limits": _width_limits,
     "linear": ("amplitude", "baseline"),
     "levels": ("baseline",),

@@ -62,7 +62,7 @@ class Tracer:
         if probe is None:
             return None
         traced = _analyse(_Keyed(jaxprs.signature(probe), probe, self))
-        return traced and (traced, list(probe.consts))
+        return (traced, list(probe.consts)) if traced else None
 
     def whole(self, length: int) -> tuple[Traced, list]:
         """The model of a curve of this length, and its constants."""
@@ -83,7 +83,7 @@ class Tracer:
             if isinstance(y, tuple | list) or y is None or jnp.shape(y) not in ((), (1,), points):
                 shape = f"shape {jnp.shape(y)}" if hasattr(y, "shape") else type(y).__name__
                 raise ValueError(
-                    f"The model {self.name} must return one value for each point of x, of shape {points}, "
+                    f"The model {self.name} must return one value for each point of x {points}, "
                     f"but it returned {shape}."
                 )
             if jnp.iscomplexobj(y):

@@ -22,7 +22,7 @@ def unlabel(x: Any, y: Any, sigma: Any, options: dict[str, Any]) -> tuple:
 
     x = tuple(map(coordinate, x)) if isinstance(x, tuple) else coordinate(x)
     if dim is None:
-        along = getattr(x[0] if isinstance(x, tuple) else x, "dims", ())
+        along: Any = getattr(x[0] if isinstance(x, tuple) else x, "dims", ())
         dim = along[0] if len(along) == 1 else y.dims[-1]
     if dim not in y.dims:
         raise unknown("dimension", dim, map(str, y.dims))

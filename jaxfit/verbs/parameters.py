@@ -114,7 +114,7 @@ def _starts_by_name(p0: Any, names: tuple[str, ...], fixed: Mapping[str, Any]) -
         )
     if len(values) == len(moving) and moving != list(names[: len(values)]):
         raise ValueError(
-            f"p0 has {len(values)} entries for {len(names)} parameters, some of them fixed, so it is "
-            "unclear which they belong to. Give p0 as a dict by name."
+            f"p0 has {len(values)} entries for {len(names)} parameters, some of them fixed, so "
+            "it is unclear which they belong to. Give p0 as a dict by name."
         )
     return dict(zip(names, values, strict=False))

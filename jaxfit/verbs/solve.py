@@ -129,16 +129,12 @@ def solve(
         return dict(zip(described.names, map(shaped, rows), strict=True))
 
     variance = jnp.diagonal(cov).T
-    moves = (variance > 0) & (
-        solution.status == Status.CONVERGED
-    )  # else the root has no derivative
+    # A square root has no derivative at zero, and would put NaN into the gradient.
+    moves = (variance > 0) & (solution.status == Status.CONVERGED)
     stderr = jnp.where(
         moves, jnp.sqrt(jnp.where(moves, variance, 1)), jnp.sqrt(lax.stop_gradient(variance))
     )
     at_bound = jnp.zeros(values.shape, bool).at[jnp.array(setup.free)].set(solution.at_bound)
-    counts = (
-        shaped(a.astype(jnp.int32)) for a in (solution.dof, solution.n_points, solution.iterations)
-    )
     status = shaped(solution.status)
     return Solved(
         by_name(values),
@@ -146,7 +142,9 @@ def solve(
         shaped(cov),
         shaped(solution.chi2),
         by_name(at_bound),
-        *counts,  # type: ignore[arg-type]
+        shaped(solution.dof.astype(jnp.int32)),
+        shaped(solution.n_points.astype(jnp.int32)),
+        shaped(solution.iterations),
         used=shaped(used),
         status=status,
         ok=status == Status.CONVERGED,
