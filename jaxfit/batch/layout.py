@@ -14,9 +14,9 @@ from jaxfit.core.sums import LANES, NATIVE, Tiling
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 _ACCELERATOR_LANES = 4096  # at the least
 _ACCELERATOR_CELLS = 2**23  # at the most, so that a batch of any size fits in its memory
-_LADDER = 24 << np.arange(40)  # the widths
+_LADDER = np.array([24, 48, 72, *(128 << np.arange(40))])  # the widths
 _SMALL_GROUP = 32  # groups up to this size share one program
-_LONG = 1536  # beyond this many points a curve fills the vectors by itself
+_LONG = 1024  # beyond this many points a curve fills the vectors by itself
 _CHEAP_PADDING = 2e7  # cells of padding that cost far less than compiling another program
 EMPTY = -1
 
@@ -53,7 +53,7 @@ def machine() -> Machine:
 
 def impatience(count: int) -> float:
     """The share of a chunk's curves that it need not wait for, in a batch of this many."""
-    return 1 / 12 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * LANES) else 0
+    return 1 / 16 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * LANES) else 0
 
 
 def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
     if (
         demands.alone
         or width > _LONG
-        or (width > 384 and count < 8)
+        or (width > 256 and count < 8)
         or width * depth * lanes > 2**22
     ):
         lanes = 1
@@ -158,7 +158,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         tiling = Tiling(width, "separate")
     elif lanes == 1:
         tiling = Tiling(
-            min(width, _LONG), "spread" if width > 384 and not demands.alone else "separate"
+            min(width, _LONG), "spread" if width > 256 and not demands.alone else "separate"
         )
     else:
         tiling = Tiling(8, "native") if demands.heavy else NATIVE

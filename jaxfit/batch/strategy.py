@@ -1,7 +1,8 @@
 """Which minimisations are run, so that easy curves are quick and hard ones are right.
 
 Every curve gets the fast solver from its best start. Those that this leaves in doubt get the
-model's other starts, then the sturdy solver, and last a cautious run from the beginning.
+model's other starts or, if it has none, a cautious run from the same one. The best of these is
+then finished by the sturdy solver, if it is still in doubt.
 """
 
 from collections.abc import Callable, Sequence
@@ -54,19 +55,20 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
         _try(job, best, further, np.arange(len(job.curves)), fast)
 
     spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
+    if len(starts) == 1 and not job.setup.linear and solution.status.any():
+        failed = np.isin(
+            solution.status, (Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED)
+        )
+        rows = _rows(job, failed & (solution.doubtful > 0) & ~spent)
+        _try(job, best, starts[..., rows], rows, fast, cautious=True)
+
     rows = _rows(job, (solution.doubtful > 0) & ~spent)
     if len(rows):
         so_far = best.take(rows).solution
         onward = with_solution(job, starts[0][:, rows], so_far)
-        # Its start is a fit, so the errors of all that follows are the sturdy solver's.
         again = job.attempt(onward, limit - fast or limit, rows, subset(job.groups, rows), True)
         again.solution.iterations[:] += so_far.iterations
         best.update(rows, again)
-        failed = np.zeros(len(job.curves), bool)
-        failed[rows] = ~np.isin(again.solution.status, (Status.CONVERGED, Status.OVERCLIPPED))
-        if len(starts) == 1 and not job.setup.linear:
-            rows = _rows(job, failed)
-            _try(job, best, starts[..., rows], rows, limit, sturdy=True)
     return best, starts[0]
 
 
@@ -76,7 +78,7 @@ def _try(
     starts: Sequence[np.ndarray] | np.ndarray,
     rows: np.ndarray,
     max_iter: int,
-    sturdy: bool = False,
+    cautious: bool = False,
 ) -> None:
     """Fit the curves at ``rows`` from each start, and keep whatever improves on ``best``."""
     if not len(rows):
@@ -86,7 +88,7 @@ def _try(
         batch = list(starts[begin : begin + at_once])
         labels = join_labels([groups] * len(batch))
         found = job.attempt(
-            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy, cautious=sturdy
+            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, cautious=cautious
         )
         for offset in range(0, len(batch) * len(rows), len(rows)):
             rival = found.take(offset + np.arange(len(rows)))

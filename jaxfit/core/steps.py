@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import Factors, System, solve
+from jaxfit.core.linalg import Factors, Normal, System, solve
 
 
 class _Search(NamedTuple):
@@ -41,6 +41,11 @@ def constrained_step(
         pull = jnp.where(search.held, 0, scale**2 * step)
         length = jnp.sqrt(groups.dot(pull, step))
         too_long = search.open & (length > 1.1 * radius)
+        if isinstance(system, Normal):
+            # The whole chunk waits on each round, so the fast pass settles for the direction.
+            enough = too_long & (search.rounds >= 2)
+            step = jnp.where(enough & ~search.held, step * (radius / length), step)
+            too_long &= ~enough
         # Newton's method on 1/length, which is concave in the damping and so never overshoots.
         rate = groups.dot(pull, factors.apply(pull, groups))
         damping = search.damping + jnp.where(too_long, (length / radius - 1) * length**2 / rate, 0)
