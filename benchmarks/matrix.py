@@ -1,6 +1,5 @@
 """Features, interfaces and sizes, cold and warm, on a model that nothing was tuned to."""
 
-import resource
 import subprocess
 import sys
 import tempfile
@@ -130,10 +129,18 @@ def sizes(largest):
             partial(jaxfit.fit_linear, design, y),
             y.size,
         )
-    for curves in 1000, 10_000, largest // 10:
-        x, y, sigma = pulses(curves)
-        fit = partial(jaxfit.fit, pulse, x, y, sigma, p0=P0, shared=["floor"])
-        timed(f"One group of {curves:,} × 40 points", fit, y.size)
+
+
+def one_group(largest):
+    heading(
+        "One group with a shared floor", "Curves", "Warm", "Iterations", "Per curve and iteration"
+    )
+    for curves in 1000, 10_000, largest:
+        seconds, result = warm(
+            partial(jaxfit.fit, pulse, *pulses(curves), p0=P0, shared=["floor"]), 1
+        )
+        steps = result.iterations[0]
+        row(f"{curves:,}", duration(seconds), steps, duration(seconds / curves / steps))
 
 
 def memory(largest):
@@ -146,11 +153,15 @@ def memory(largest):
 def peak_memory(curves):
     x, y, sigma = (np.tile(array, (curves // 1000, 1)) for array in pulses(1000))
     warm(lambda: jaxfit.fit(pulse, x[:5000], y[:5000], sigma[:5000], p0=P0), 1)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = _peak_kilobytes()
     solution = jaxfit.fit(pulse, x, y, sigma, p0=P0).solution
-    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    rise = (_peak_kilobytes() - before) / 1024
     results = sum(array.nbytes for array in solution if array is not None) / 2**20
     row(f"{curves:,}", f"{figure(rise)} MB", f"{figure(results)} MB")
+
+
+def _peak_kilobytes():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def main(quick):
@@ -158,4 +169,6 @@ def main(quick):
     features(largest // 50)
     interfaces(largest // 20)
     sizes(largest)
-    memory(largest)
+    one_group(largest // 10)
+    if sys.platform == "linux":
+        memory(largest)

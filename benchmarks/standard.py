@@ -1,5 +1,7 @@
 """The standard workloads, beside a ``curve_fit`` loop and a vmapped optimistix solve."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,7 @@ def with_jaxfit(work, **options):
 
 def with_scipy(work):
     function, curves = work.model(np), zip(work.x, work.y, work.sigma, strict=True)
-    with np.errstate(all="ignore"):
+    with warnings.catch_warnings(action="ignore"):
         return np.array(
             [curve_fit(function, x, y, work.p0, sigma, True)[0] for x, y, sigma in curves]
         )

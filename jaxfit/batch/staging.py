@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.layout import EMPTY, Layout
@@ -92,14 +93,13 @@ class Stage:
         longest = lengths.max()
         if not longest:
             return
-        # Reading past a curve's end is harmless: its length masks what was read.
-        points = starts[:, None, :] + np.arange(longest)[:, None]
         for source, buffer in self.point_pairs:
-            if not source.strides[0]:
-                buffer[: len(starts), :longest] = source[0]
-                continue
-            taken = source.take(points, axis=0, mode="clip")
-            buffer[: len(starts), :longest] = taken.swapaxes(2, -1)
+            # Reading past a curve's end is harmless: its length masks what was read.
+            last = len(source) - longest
+            taken = sliding_window_view(source, longest, 0)[np.minimum(starts, last)]
+            for lane in zip(*np.nonzero(starts > last), strict=True):
+                taken[lane] = np.roll(taken[lane], last - starts[lane], -1)
+            buffer[: len(starts), :longest] = taken.swapaxes(1, -1)
 
     def _gather_on_device(self, index: slice | np.ndarray, shape: tuple[int, ...]) -> dict:
         rows = np.r_[index].reshape(shape)

@@ -116,6 +116,20 @@ def test_one_large_group_with_julian_dates():
     assert_allclose(result.stderr["slope"], (centred**2).sum() ** -0.5, rtol=1e-7)
 
 
+def test_one_large_nonlinear_group():
+    x, y = family((600,))
+    result = jaxfit.fit(decay, x, y, 0.2, **SHARED)
+
+    def profiled(rate):
+        shape = np.exp(-rate * x)
+        return (shape * ((shape * y).sum(1) / (shape**2).sum(1))[:, None] - y).ravel() / 0.2
+
+    expected = scipy_minimum(profiled, [1.0])
+    assert result.ok.all()
+    assert_allclose(result.params["rate"], expected.x[0], rtol=1e-7)
+    assert_allclose(result.chi2.sum(), 2 * expected.cost)
+
+
 def test_a_fixed_parameter_cannot_be_shared():
     with pytest.raises(ValueError, match="rate is fixed"):
         jaxfit.fit(decay, *family((2,)), shared=["rate"], fixed={"rate": 1})

@@ -12,8 +12,8 @@ from tests import hogg
 from tests.engine.common import values
 
 # The whole of both suites is run by `python -m benchmarks.accuracy`. These are its hardest.
-NONLINEAR = "Bennett5", "BoxBOD", "MGH09", "MGH10", "MGH17", "Nelson", "ENSO"
-LINEAR = "Filip", "Longley", "Wampler1", "Wampler5"
+NONLINEAR = "Bennett5", "BoxBOD", "MGH10", "MGH17", "Nelson"
+LINEAR = "Filip", "Wampler5"
 
 
 @pytest.mark.parametrize(
