@@ -132,15 +132,10 @@ def sizes(largest):
 
 
 def one_group(largest):
-    heading(
-        "One group with a shared floor", "Curves", "Warm", "Iterations", "Per curve and iteration"
-    )
+    heading("One group with a shared floor", "Curves", "Warm", "Per curve")
     for curves in 1000, 10_000, largest:
-        seconds, result = warm(
-            partial(jaxfit.fit, pulse, *pulses(curves), p0=P0, shared=["floor"]), 1
-        )
-        steps = result.iterations[0]
-        row(f"{curves:,}", duration(seconds), steps, duration(seconds / curves / steps))
+        seconds, _ = warm(partial(jaxfit.fit, pulse, *pulses(curves), p0=P0, shared=["floor"]), 1)
+        row(f"{curves:,}", duration(seconds), duration(seconds / curves))
 
 
 def memory(largest):

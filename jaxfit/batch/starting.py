@@ -78,6 +78,22 @@ def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) ->
     return starts
 
 
+def nearly_settled(job: Job, start: np.ndarray, max_iter: int) -> np.ndarray:
+    """A start for large groups: a rough joint fit, then each curve finished by itself.
+
+    A group takes its steps together, so its slowest curve would otherwise set the pace for all.
+    """
+    size = np.bincount(job.groups).max()  # type: ignore[arg-type]
+    rough = replace(job, options=replace(job.options, tol=0.01 * size**0.5))
+    start = with_solution(job, start, rough.attempt(start, max_iter, groups=job.groups).solution)
+    own = job.setup.free[: -job.setup.shared]
+    if not own:
+        return start
+    options = replace(job.options, tol=job.options.tol / size**0.5)
+    apart = replace(job, setup=job.setup._replace(free=own, shared=0), groups=None, options=options)
+    return with_solution(apart, start, apart.attempt(start, max_iter).solution)
+
+
 def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray:
     """``start`` with the free parameters at their fitted values, where they have any."""
     values, free = np.array(start), list(job.setup.free)

@@ -13,11 +13,18 @@ import numpy as np
 
 from jaxfit.batch.ahead import compile_ahead
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
-from jaxfit.batch.starting import first_starts, other_starts, scattered_starts, with_solution
+from jaxfit.batch.starting import (
+    first_starts,
+    nearly_settled,
+    other_starts,
+    scattered_starts,
+    with_solution,
+)
 from jaxfit.core.solution import Solution
 from jaxfit.core.solver import FAST_ITERATIONS
 from jaxfit.status import Status
 
+_CROWD = 256  # curves in a group, among which some will always be slow
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
 
 
@@ -44,6 +51,8 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
     compile_ahead(job)
     starts, limit = first_starts(job), job.options.max_iter
     fast = min(limit, FAST_ITERATIONS)
+    if job.groups is not None and not job.setup.linear and np.bincount(job.groups).max() > _CROWD:
+        starts = nearly_settled(job, starts[0], fast)[None]
     best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
     solution = best.solution
 
