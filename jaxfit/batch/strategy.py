@@ -42,9 +42,8 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
     outcome, values = _solve(replace(job, curves=job.curves.only(present)), progress)
     if outcome.kept is not None:
         present[present] = outcome.kept
-    return Outcome(
-        outcome.solution, None if outcome.kept is None else present, job.curves.lengths
-    ), values
+        outcome = outcome._replace(kept=present)
+    return outcome._replace(lengths=job.curves.lengths), values
 
 
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:

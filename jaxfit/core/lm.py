@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import System, gradient, solve
+from jaxfit.core.linalg import Factors, System, gradient, solve
 from jaxfit.core.steps import constrained_step
 from jaxfit.core.sums import add_up
 from jaxfit.status import Status
 
 RUNNING = -1
+_POOR, _GOOD = 0.25, 0.75  # shares of its promised gain that a step may deliver
+_CORRECTION = 0.05  # the length of a correction, relative to the step that it corrects
 
 
 class Local(NamedTuple):
@@ -97,16 +100,7 @@ def _step(task: Task, old: State) -> State:
 
     downhill = gradient(system, groups)
     held = ((params <= task.low) & (downhill <= 0)) | ((params >= task.high) & (downhill >= 0))
-    # A logarithm can run off to infinity for ever smaller gains. A slight drag on it ends that,
-    # and is far too little to matter to a parameter that the data have any hold on.
-    drag = jnp.zeros_like(params)
-    if task.stride is not None:
-        drag = 1e-3 * _variance(task, state) / task.stride**2
-    undamped = solve(system, groups, held, drag)
-    decrement = groups.total(system.gain(undamped.step))
-    if task.stride is not None:
-        drag = jnp.minimum(drag, 0.1 * decrement / task.stride**2)
-        undamped = solve(system, groups, held, drag)
+    newton, drag, decrement = _newton(task, state, system, held)
     decrement = jnp.where(correcting, old.decrement, decrement)
     state = state._replace(
         decrement=decrement, idle=jnp.where(decrement < 0.8 * old.decrement, old.idle, state.idle)
@@ -117,11 +111,11 @@ def _step(task: Task, old: State) -> State:
     to_low, to_high = task.low - params, task.high - params
     stride = jnp.inf if task.stride is None else task.stride
     room = jnp.maximum(to_low, -stride), jnp.minimum(to_high, stride)
-    radius = (
-        jnp.where(correcting, 0.05, 1) * state.radius if task.damped else state.radius + jnp.inf
-    )
+    radius = jnp.where(correcting, _CORRECTION, 1) * state.radius
+    if not task.damped:  # Gauss-Newton keeps its direction, and is only ever shortened
+        radius += jnp.inf
     active = groups.anywhere(status == RUNNING)
-    step = constrained_step(system, groups, undamped, held, drag, room, state.scale, radius, active)
+    step = constrained_step(system, groups, newton, held, drag, room, state.scale, radius, active)
     if not task.damped:
         step *= jnp.minimum(1, state.radius / _length(task, state, step))
     trial = jnp.where(
@@ -129,6 +123,24 @@ def _step(task: Task, old: State) -> State:
     )
     promise = jnp.where(correcting, old.promise, groups.total(system.gain(trial - params)))
     return state._replace(status=status, trial=trial, promise=promise)
+
+
+def _newton(
+    task: Task, state: State, system: System, held: Array
+) -> tuple[Factors | Cholesky, Array, Array]:
+    """The step with no trust region, the drag that it was solved with, and the decrement."""
+    # A logarithm can run off to infinity for ever smaller gains. A slight drag on it ends that,
+    # and is far too little to matter to a parameter that the data have any hold on.
+    drag = jnp.zeros_like(state.params)
+    if task.stride is not None:
+        drag = 1e-3 * _variance(task, state) / task.stride**2
+    newton = solve(system, task.groups, held, drag)
+    decrement = task.groups.total(system.gain(newton.step))
+    if task.stride is not None:
+        # The step itself gets less, or it would crawl for the last of the way.
+        drag = jnp.minimum(drag, 0.1 * decrement / task.stride**2)
+        newton = solve(system, task.groups, held, drag)
+    return newton, drag, decrement
 
 
 def _judge(task: Task, old: State, local: Local) -> State:
@@ -147,7 +159,7 @@ def _judge(task: Task, old: State, local: Local) -> State:
     # A long step along a curved valley climbs its wall. Before shortening it, see whether a short
     # step from there leads back down: that allows steps many times as long.
     patient = task.damped & (old.iterations >= 8) & ~old.corrected & (jnp.abs(old.promise) > noise)
-    correct = groups.anywhere(running) & patient & (ratio < 0.25) & (ratio > -1e4)
+    correct = groups.anywhere(running) & patient & (ratio < _POOR) & (ratio > -1e4)
     accept = groups.anywhere(running) & ~correct & (first | (ratio > 1e-4))
 
     local = select(accept & running, local, old.local)
@@ -169,12 +181,15 @@ def _judge(task: Task, old: State, local: Local) -> State:
     length = _length(task, state, old.trial - old.params)
     shrunk = jnp.minimum(length, old.radius) * jnp.where(ratio < -2, 0.25, 0.5)
     radius = jnp.where(
-        ratio < 0.25, shrunk, jnp.maximum(old.radius, jnp.where(patient, 1.5, 0) * length)
+        ratio < _POOR, shrunk, jnp.maximum(old.radius, jnp.where(patient, 1.5, 0) * length)
     )
     radius = jnp.where(correct, jnp.minimum(length, old.radius), radius)
-    radius = jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), radius)
+    radius = jnp.where(ratio > _GOOD, jnp.maximum(radius, 2 * length), radius)
     size = jnp.maximum(_length(task, state, old.trial), 1e-2 * misfit)
-    opening = jnp.inf if task.linear or not task.damped else size
+    # An amplitude that starts at zero leaves the shape's columns empty. Short steps would wake them
+    # faint and easily flung, so the first step is left free to bring the amplitude all the way.
+    dormant = groups.anywhere(running & (state.scale == 0).any(0))
+    opening = jnp.where(dormant | task.linear | (not task.damped), jnp.inf, size)
     return state._replace(radius=jnp.where(first, opening, radius), corrected=correct)
 
 

@@ -98,6 +98,18 @@ def test_a_model_that_calls_lapack():
     assert_allclose(values(result.params)[-1], EXPECTED, rtol=1e-6)
 
 
+def test_an_amplitude_that_starts_at_zero_does_not_fling_the_shape():
+    def peak(x, floor, height, centre, width):
+        return floor + height * jnp.exp(-0.5 * ((x - centre) / width) ** 2)
+
+    random, x = np.random.default_rng(0), np.linspace(0, 7, 24)
+    truth = random.uniform([0, 5, 2.6, 0.7], [3, 50, 3.4, 1.3], (300, 4))
+    floor, height, centre, width = truth.T[..., None]
+    y = floor + height * np.exp(-0.5 * ((x - centre) / width) ** 2)
+    result = jaxfit.fit(peak, x, y, 0.1, p0=[np.arange(300) % 2, 0, 3, 1])
+    assert_allclose(values(result.params), truth, atol=1e-6)
+
+
 def test_several_predictors():
     def plane(xs, a, b):
         return a * xs[0] + b * xs[1]
