@@ -3,6 +3,7 @@
 import inspect
 import traceback
 import warnings
+from collections.abc import Callable
 from enum import IntEnum
 from itertools import takewhile
 from typing import Any
@@ -31,6 +32,15 @@ def count_statuses(status: Any) -> dict[str, int]:
     """How many curves ended with each status that occurs, by its lower-case name."""
     counts = np.bincount(np.ravel(status), minlength=len(Status))
     return {each.name.lower(): int(counts[each]) for each in Status if counts[each]}
+
+
+def warn_of_worst(status: Any, explain: Callable[[tuple], str]) -> None:
+    """``warn_of_failures``, with ``explain(index)`` for one of the curves that fared worst."""
+    if not np.any(status):
+        return
+    index = np.unravel_index(np.argmax(status), np.shape(status))
+    subject = f"Curve {', '.join(map(str, index))}" if index else "It"
+    warn_of_failures(status, f"{subject} {explain(index)}.")
 
 
 def warn_of_failures(status: Any, example: str = "") -> None:

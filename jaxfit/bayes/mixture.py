@@ -4,12 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from jaxfit.bayes.posterior import Posterior
 from jaxfit.bayes.request import Sampling, make_request
 from jaxfit.bayes.sampling import sample
-from jaxfit.status import warn_of_failures
+from jaxfit.status import warn_of_worst
 from jaxfit.verbs.labelled import unlabel
 
 
@@ -67,11 +65,8 @@ def fit_mixture(
     2.0 [0. 0. 0. 1. 0. 0. 0. 0.]
     """
     posterior = fit_mixture_quietly(model, x, y, sigma, priors=priors, seed=seed, **options)
-    status = posterior.record.status
-    if status.any():
-        index = np.unravel_index(status.argmax(), posterior.shape)
-        subject = f"Curve {', '.join(map(str, index))}" if posterior.shape else "It"
-        warn_of_failures(status, f"{subject} {posterior[index].explain()}.")
+    status = posterior.record.status.reshape(posterior.shape)
+    warn_of_worst(status, lambda index: posterior[index].explain())
     return posterior
 
 

@@ -118,10 +118,9 @@ class Gamma(Family):
 
 @dataclass(frozen=True)
 class Working(Squares):
-    """The least-squares problem that starts a GLM: the link of a mean near each point."""
+    """The least-squares problem that starts a GLM: the link of each y, halfway to the mean."""
 
     family: Family
-    closeness: float = 0.5  # 0 takes the curve's mean for every point, and 1 the point itself
 
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         return self.family.faults(columns)
@@ -131,7 +130,7 @@ class Working(Squares):
         weight = points.weight**2
         prior = 0.5 * isinstance(self.family, Poisson | Binomial)  # keeps all-zero counts inside
         average = ((weight * points.y).sum(0) + prior) / (weight.sum(0) + 2 * prior)
-        eta = LINKS[self.family.link].predictor(average + self.closeness * (points.y - average))
+        eta = LINKS[self.family.link].predictor(average + 0.5 * (points.y - average))
         target = eta - points.extra.get("offset", 0)
         factor = jnp.abs(self.family.terms([target], points).rows[0][1])
         usable = jnp.isfinite(target + factor)

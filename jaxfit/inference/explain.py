@@ -7,17 +7,12 @@ import numpy as np
 from jaxfit.batch.evaluate import per_point
 from jaxfit.core.points import faults
 from jaxfit.fits import Fits
-from jaxfit.status import Status, warn_of_failures
+from jaxfit.status import Status, warn_of_worst
 
 
 def warn_with_example(fits: Fits) -> None:
     """Warn of the curves that are not ok, and explain one of those that fared worst."""
-    codes = fits.solution.status
-    if not codes.any():
-        return
-    index = np.unravel_index(codes.argmax(), fits.shape)
-    subject = f"Curve {', '.join(map(str, index))}" if fits.shape else "It"
-    warn_of_failures(fits.status, f"{subject} {explain(fits[index])}.")
+    warn_of_worst(fits.status, lambda index: explain(fits[index]))
 
 
 def explain(single: Fits) -> str:
