@@ -2,6 +2,7 @@
 
 The way through: `request` says which columns are wanted, `sources` presents any input as rows,
 `points` flattens those, `plan` cuts them into batches of whole curves, and `job` fits a batch.
+A long table of numbers in memory goes `direct` from the request to its batches.
 """
 
 from jaxfit.catalog.table import fit_table

@@ -5,27 +5,34 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from jaxfit.catalog.curves import stable_order
-from jaxfit.catalog.database import Database
+from jaxfit.catalog.curves import Curves
+from jaxfit.catalog.database import Database, stream
+from jaxfit.catalog.grouping import Grouping, stable_order
 from jaxfit.catalog.plan import Plan
 
 _STREAMED_ROWS = 1 << 17
 _DEALT_ROWS = 1 << 20
 
 
-def read_batches(database: Database, plan: Plan) -> Iterator[pa.Table]:
-    """A table for each of the plan's starts. A filter may empty some, and omit the last ones."""
+def read_batches(database: Database, plan: Plan, key_names: list[str]) -> Iterator[Curves]:
+    """A batch for each of the plan's starts. A filter may empty some, and omit the last ones."""
     relation = database.connection.sql(plan.query)
     if plan.shuffled:
-        return _deal(relation.to_arrow_reader(_DEALT_ROWS), plan.starts, database)
-    return _cut(relation.to_arrow_reader(_STREAMED_ROWS), plan.starts)
+        tables = _deal(relation.to_arrow_reader(_DEALT_ROWS), plan.starts, database)
+    else:
+        tables = _cut(relation.to_arrow_reader(_STREAMED_ROWS), plan.starts)
+    count = 0
+    for points in tables:
+        grouping = Grouping(points.drop_columns("position"), key_names)
+        yield grouping.curves(0, len(grouping), first=count)
+        count += len(grouping)
 
 
 def _cut(reader: pa.RecordBatchReader, starts: list[int]) -> Iterator[pa.Table]:
     ends = iter(starts[1:])
     end = next(ends, None)
     held: list[pa.RecordBatch] = []
-    for rows in reader:
+    for rows in stream(reader):
         while end is not None and len(rows) and rows["position"][-1].as_py() >= end:
             inside = int(np.searchsorted(rows["position"].to_numpy(), end))
             yield pa.Table.from_batches([*held, rows[:inside]])
@@ -45,7 +52,7 @@ def _deal(
     for pile in piles:
         pile.write_bytes(reader.schema.serialize())
     pile_of_rank = np.repeat(np.arange(len(starts)), np.diff([*starts, starts[-1] + 1]))
-    for rows in reader:
+    for rows in stream(reader):
         pile_of_row = pile_of_rank.take(rows["rank"].to_numpy(), mode="clip")
         dealt, counts = rows.take(stable_order(pile_of_row)), np.bincount(pile_of_row)
         for pile, count, end in zip(piles, counts, np.cumsum(counts), strict=False):
@@ -60,4 +67,4 @@ def _deal(
         if np.any(position[1:] < position[:-1]):  # a join need not keep the rows' order
             rows = rows.take(np.argsort(position, kind="stable"))
         order = stable_order(rows["rank"].to_numpy() - start)
-        yield rows.drop_columns(["position", "rank"]).take(order)
+        yield rows.drop_columns("rank").take(order)

@@ -94,9 +94,21 @@ def warn_of_lookalikes(database: Database, rows: str, cell: str, name: str) -> N
     """`Treated` and `treated.` may be slips, but `r` and `R` are two bands: none is merged."""
     for one, other in database.rows(f"""
         SELECT min(label), max(label) FROM (SELECT DISTINCT {cell} AS label FROM ({rows}))
-        WHERE length(label) > 1 GROUP BY lower(rtrim(label, '.')) HAVING count(*) > 1 LIMIT 1"""):
+        WHERE length(label) > 1 GROUP BY regexp_replace(lower(label), '[\\s\\pZ]|\\.$', '', 'g')
+        HAVING count(*) > 1 LIMIT 1"""):
         warnings.warn(
             f"Column {name!r} holds both {one!r} and {other!r}, which are fitted apart.",
+            stacklevel=2,
+        )
+
+
+def warn_of_measurements(database: Database, rows: str, cell: str, name: str) -> None:
+    """In a wide table, a control that is headed `DMSO` and not 0 would pass for a label."""
+    fraction = f"{as_number(cell)} % 1 > 0"
+    if database.rows(f"SELECT 1 FROM ({rows}) HAVING 2 * count_if({fraction}) > count({cell})"):
+        warnings.warn(
+            f"Column {name!r} holds numbers, but its name is no x, so it is taken as a label. "
+            "To fit its points, put their x in the header.",
             stacklevel=2,
         )
 

@@ -1,10 +1,9 @@
-"""Group a batch of points into curves, with no Python loop over either."""
+"""A batch of curves, as columns of points."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from jaxfit.ragged import Ragged
 
@@ -38,41 +37,3 @@ class Curves:
                 f"curve, but it runs from {low[i]} to {high[i]}{curve}."
             )
         return low
-
-
-def group_curves(points: pa.Table, key_names: list[str], first: int) -> Curves:
-    keys = [points[f"key{i}"].combine_chunks() for i in range(len(key_names))]
-    names = [name for name in points.column_names if not name.startswith(("key", "position"))]
-    columns = {name: points[name].to_numpy() for name in names}
-
-    # Runs of equal keys are labelled, rather than rows: there are usually far fewer.
-    begins = np.zeros(len(points) + 1, bool)
-    begins[[0, -1]] = True
-    for key in keys:
-        begins[pc.run_end_encode(key).run_ends.to_numpy()] = True
-    offsets = np.flatnonzero(begins)
-    heads = offsets[:-1]
-    runs = label([key.take(heads) for key in keys], len(heads))
-    if len(runs) and runs[-1] != len(runs) - 1:  # some curve has more than one run
-        labels = np.repeat(runs, np.diff(offsets))
-        order = stable_order(labels)
-        offsets = np.concatenate([[0], np.cumsum(np.bincount(labels))])
-        heads = order[offsets[:-1]]
-        columns = {name: values[order] for name, values in columns.items()}
-    table = pa.table([key.take(heads) for key in keys], names=key_names) if keys else None
-    return Curves(table, columns, offsets, first)
-
-
-def stable_order(labels: np.ndarray) -> np.ndarray:
-    """NumPy sorts integers of up to 16 bits by radix, several times as fast as wider ones."""
-    return np.argsort(labels.astype(np.min_scalar_type(labels.max(initial=0))), kind="stable")
-
-
-def label(columns: list[pa.Array], length: int) -> np.ndarray:
-    """Number the distinct rows of some columns in order of appearance. Null is a value too."""
-    labels = np.zeros(length, np.int64)
-    for column in columns:
-        encoded = column.dictionary_encode(null_encoding="encode")
-        pairs = labels * len(encoded.dictionary) + encoded.indices.to_numpy()
-        labels = pa.array(pairs).dictionary_encode().indices.to_numpy().astype(np.int64)
-    return labels

@@ -1,6 +1,7 @@
 """DuckDB, which does the reading, filtering and grouping, and spills to disk if it must."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 _MAX_THREADS = 8  # each one buffers a row group, and reading is seldom the slow part
 _MEGABYTES_PER_THREAD = 256
@@ -56,9 +58,17 @@ def open_database(scratch: Path | None = None) -> Iterator[Database]:
             raise
 
 
+def stream(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    """A query's rows. Arrow reports a fault part-way through them as an `OSError`."""
+    try:
+        yield from reader
+    except OSError as error:
+        raise duckdb.Error(str(error)) from error
+
+
 def cause(error: duckdb.Error) -> str:
     """DuckDB's message, without the query and the advice, which concern options of its own."""
-    return " ".join(str(error).split("\n\n")[0].split("\nPossible")[0].split())
+    return " ".join(re.split(r"\n\n|\nPossible|You might need", str(error))[0].split())
 
 
 def literal(text: str | None) -> str:

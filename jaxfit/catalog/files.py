@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
-FORMATS = {
+_FORMATS = {
     "parquet": (".parquet", ".pq", ".parq"),
     "text": (".csv", ".tsv", ".tab", ".dat", ".txt"),
     "fits": (".fits", ".fit", ".fts"),
@@ -17,6 +17,7 @@ FORMATS = {
     "excel": (".xlsx", ".xlsm", ".xls", ".ods"),
 }
 FILENAME = "filename"
+_SNANA_HALF = re.compile(r"(HEAD|PHOT)(?=\.FITS)")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Files:
     def name(self, index: int) -> str:
         path = self.paths[index]
         return path.relative_to(self.root).as_posix() if self.root else path.name
+
+    @property
+    def typed_by_hand(self) -> bool:
+        return self.format in ("text", "excel")
+
+    @property
+    def on_disk(self) -> list[Path]:
+        """Every file that will be read, named or not."""
+        return [half for path in self.paths for half in halves(path)]
 
     def only(self, index: int) -> "Files":
         return replace(self, paths=[self.paths[index]])
@@ -50,16 +60,14 @@ class Files:
         return columns
 
 
-def names_files(table: object) -> bool:
+def locate(table: Any) -> Any:
+    """The `Files` that one or more paths mean. Any other table is returned as it is."""
     entries = table if isinstance(table, list | tuple) and table else [table]
-    return all(isinstance(entry, str | os.PathLike) for entry in entries)
-
-
-def find_files(table: str | os.PathLike | Sequence[str | os.PathLike]) -> Files:
-    entries = [table] if isinstance(table, str | os.PathLike) else table
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        return table
     given = [Path(os.path.abspath(os.path.expanduser(entry))) for entry in entries]
     paths = list(dict.fromkeys(path for entry in given for path in _expand(entry)))
-    formats = sorted({format_of(path) or "text" for path in paths})
+    formats = sorted({_format_of(path) or "text" for path in paths})
     if len(formats) > 1:
         raise ValueError(
             f"The input mixes formats ({', '.join(formats)}). "
@@ -70,9 +78,15 @@ def find_files(table: str | os.PathLike | Sequence[str | os.PathLike]) -> Files:
     return Files(paths, formats[0], Path(os.path.commonpath(map(_fixed_folder, given))))
 
 
-def format_of(path: Path) -> str | None:
+def halves(path: Path) -> list[Path]:
+    """SNANA's HEAD and PHOT files, if this is one of them and both exist; or else the file."""
+    pair = [path.with_name(_SNANA_HALF.sub(half, path.name)) for half in ("HEAD", "PHOT")]
+    return pair if pair[0] != pair[1] and all(half.is_file() for half in pair) else [path]
+
+
+def _format_of(path: Path) -> str | None:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None)
+    return next((name for name, suffixes in _FORMATS.items() if suffix in suffixes), None)
 
 
 def _expand(entry: Path) -> list[Path]:
@@ -92,10 +106,10 @@ def _tables_in(folder: Path) -> list[Path]:
     tables = [
         path
         for path in sorted(folder.rglob("*"), key=_counting_order)
-        if format_of(path) and path.is_file() and not _is_bookkeeping(path.relative_to(folder))
+        if _format_of(path) and path.is_file() and not _is_bookkeeping(path.relative_to(folder))
     ]
     if not tables:
-        known = " ".join(suffix for suffixes in FORMATS.values() for suffix in suffixes)
+        known = " ".join(suffix for suffixes in _FORMATS.values() for suffix in suffixes)
         raise FileNotFoundError(
             f"The folder {str(folder)!r} holds no tables ({known}). "
             "Choose other files with a pattern, such as 'folder/*.lc'."

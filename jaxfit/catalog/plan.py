@@ -8,7 +8,7 @@ from jaxfit.catalog.database import Database
 from jaxfit.catalog.points import Points
 from jaxfit.catalog.sources.base import ROW_BITS
 
-_CURVE_COST = 16  # a curve's result takes the memory of about so many points
+CURVE_COST = 16  # a curve's result takes the memory of about so many points
 
 
 @dataclass(frozen=True)
@@ -35,14 +35,14 @@ def make_plan(database: Database, points: Points, batch_points: int) -> Plan:
         CREATE TABLE extents AS
         SELECT *, (row_number() OVER earlier - 1)::UINTEGER AS rank,
             coalesce(max(last) OVER earlier, -1) < first AS safe,
-            coalesce(sum(size + {_CURVE_COST}) OVER earlier, 0)::BIGINT AS before
+            coalesce(sum(size + {CURVE_COST}) OVER earlier, 0)::BIGINT AS before
         FROM (
             SELECT {"".join(f"{key}, " for key in keys)} min(position) AS first,
                 max(position) AS last, sum({points.points_per_row})::BIGINT AS size
             FROM ({points.rows}) GROUP BY ALL HAVING size > 0)
         WINDOW earlier AS (ORDER BY first ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)""")
     [(size, cost, largest, spans_files)] = database.rows(f"""
-        SELECT sum(size), sum(size + {_CURVE_COST}), max(size + {_CURVE_COST}),
+        SELECT sum(size), sum(size + {CURVE_COST}), max(size + {CURVE_COST}),
             bool_or(first >> {ROW_BITS} <> last >> {ROW_BITS})
         FROM extents""")
     if not size:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 
 import duckdb
 
@@ -31,9 +32,9 @@ class Points:
         self._database, self._source, self._request = database, source, request
         self._columns = Columns(database, source)
         self._aliases: dict[Column, str] = {}
+        self._filtered = {name: self._columns.named(name) for name in request.filtered}
         self._numbers = self._choose_numbers()
         self._keys = self._choose_keys()
-        self._filtered = {name: self._columns.named(name) for name in request.filtered}
         for column in [*self._keys.values(), *self._numbers.values(), *self._filtered.values()]:
             self._aliases.setdefault(column, f"v{len(self._aliases)}")
         outer = ", ".join(f"{column.sql} AS {alias}" for column, alias in self._aliases.items())
@@ -47,9 +48,7 @@ class Points:
         self._compared_as_numbers: list[Column] = []
         self._select, self._keep = self._filters()
         self._check_numbers()
-        if source.files and source.files.format in ("text", "excel"):
-            for name in request.by:
-                cells.warn_of_lookalikes(database, self.rows, self._aliases[self._keys[name]], name)
+        self._check_labels()
 
     @property
     def together(self) -> list[str]:
@@ -79,26 +78,25 @@ class Points:
 
     def _choose_numbers(self) -> dict[str, Column]:
         request, named = self._request, self._columns.named
-        numbers = {f"x{i}": named(name) for i, name in enumerate(request.x)}
-        for role, names in request.per_point.items():
-            numbers[role] = (
-                named(names) if isinstance(names, str) else gathered([*map(named, names)])
-            )
+        numbers = {
+            role: named(names) if isinstance(names, str) else gathered([*map(named, names)])
+            for role, names in request.roles.items()
+        }
         if request.listed_x:
             listed = ", ".join(f"'{x}'::DOUBLE" for x in request.listed_x)
             numbers["x0"] = Column(f"[{listed}]", "double", 1, ("x",))
         if request.wide:
-            y = gathered([c for c in self._unnamed() if is_number(c.names[0])])
+            y = gathered([c for c in self._unassigned if is_number(c.names[0])])
             numbers["x0"] = Column(f"[{', '.join(map(literal, y.names))}]", "varchar", 1, y.names)
             numbers["y"] = y
-        return numbers | {f"value{i}": named(name) for i, name in enumerate(request.per_curve)}
+        return numbers
 
     def _choose_keys(self) -> dict[str, Column]:
         keys = {name: self._columns.named(name) for name in self._request.by}
-        labels = {c.names[0]: c for c in self._unnamed() if not is_number(c.names[0])}
+        labels = {c.names[0]: c for c in self._unassigned if not is_number(c.names[0])}
         if any(not column.depth for column in keys.values()):
-            if labels:
-                warnings.warn(f"Left out, as not numbers: {', '.join(labels)}.", stacklevel=2)
+            if idle := [name for name, c in labels.items() if c not in self._filtered.values()]:
+                warnings.warn(f"Left out, as not numbers: {', '.join(idle)}.", stacklevel=2)
             return keys
         # Nothing that was named tells the files, or the rows that hold whole curves, apart.
         implied = labels or ({"row": _ROW_NUMBER} if self._numbers["y"].depth else {})
@@ -106,12 +104,13 @@ class Points:
             implied = {FILENAME: self._columns.named(FILENAME)} | implied
         return implied | keys
 
-    def _unnamed(self) -> list[Column]:
-        """The columns that were read although the request does not name them: a wide table's."""
-        header = self._source.header
-        found = [find_nested(name, header) for name in self._request.names]
-        named = {position for position, _ in filter(None, found)}
-        return [self._columns.at(i) for i in range(len(header)) if i not in named]
+    @cached_property
+    def _unassigned(self) -> list[Column]:
+        """The columns of a wide table that are its measurements and its labels."""
+        header = self._source.header if self._request.wide else []
+        found = [find_nested(name, header) for name in self._request.assigned]
+        assigned = {position for position, _ in filter(None, found)}
+        return [self._columns.at(i) for i in range(len(header)) if i not in assigned]
 
     @property
     def _depth(self) -> int:
@@ -156,9 +155,9 @@ class Points:
                     f"SELECT {', '.join(terms)} FROM ({self._flat(self.rows)})"
                 )
             except duckdb.Error as error:
-                where = self._request.where
                 raise ValueError(
-                    f"The filter {where!r} cannot be applied. {cause(error)}"
+                    f"The filter {self._request.where!r} cannot be applied. {cause(error)} "
+                    "It is SQL, so its terms are combined with `and`, `or` and `not`."
                 ) from None
         return terms[0], terms[1]
 
@@ -173,6 +172,8 @@ class Points:
                 sql = cells.as_number(sql, type)
             if type == "double":
                 self._compared_as_numbers.append(column)
+        if type in _FLOATS or type.endswith(("int", "integer")):
+            sql = cells.unmarked(sql, reading)
         if type in _FLOATS:
             sql = f"nullif({sql}, 'nan')"  # to DuckDB, NaN is greater than any number
         return self._compared.setdefault(sql, f"w{len(self._compared)}")
@@ -190,3 +191,13 @@ class Points:
         counted |= texts(self._compared_as_numbers, self._select)
         flat = self._flat(self.rows)
         cells.check_numbers(self._database, flat, counted, self._request.reading, describe)
+
+    def _check_labels(self) -> None:
+        """Warn of the slips that are made in tables typed by hand."""
+        files, request = self._source.files, self._request
+        for name, column in self._keys.items() if files and files.typed_by_hand else ():
+            cell = self._aliases[column]
+            if name in request.by:
+                cells.warn_of_lookalikes(self._database, self.rows, cell, name)
+            elif column in self._unassigned and column not in self._filtered.values():
+                cells.warn_of_measurements(self._database, self.rows, cell, name)

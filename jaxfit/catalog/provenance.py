@@ -14,7 +14,6 @@ import numpy as np
 import jaxfit
 from jaxfit.catalog.files import Files
 from jaxfit.catalog.job import LINEAR, Job
-from jaxfit.catalog.sources.astro import snana_pair
 from jaxfit.models.base import as_model
 
 _LISTED_VALUES = 64
@@ -33,7 +32,7 @@ def describe(job: Job, arguments: dict[str, Any]) -> dict[str, Any]:
 
 def fingerprint(job: Job, files: Files | None, description: dict[str, Any]) -> dict[str, Any]:
     """Everything that decides the result, under the name by which a change is reported."""
-    paths = [half for path in files.paths for half in snana_pair(path) or [path]] if files else []
+    paths = files.on_disk if files else []
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     return description["options"] | {
         "the input files": _digest(repr(stamps).encode()),

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxfit.catalog.condition import Condition, parse_where
 from jaxfit.catalog.names import find_nested
-from jaxfit.catalog.wide import is_number, measured_columns
+from jaxfit.catalog.wide import check_header, is_number
 from jaxfit.messages import unknown
 
 PER_POINT = ("sigma", "x_sigma", "xy_corr", "trials", "offset")
@@ -60,10 +60,21 @@ class Request:
         return [name for condition in self.conditions for name in condition.names]
 
     @cached_property
+    def roles(self) -> dict[str, str | tuple[str, ...]]:
+        """The columns of numbers, by the names that they have in a batch."""
+        predictors = {f"x{i}": name for i, name in enumerate(self.x)}
+        values = {f"value{i}": name for i, name in enumerate(self.per_curve)}
+        return {**predictors, **self.per_point, **values}
+
+    @cached_property
+    def assigned(self) -> list[str]:
+        """The columns that the call gives a part in the fit."""
+        return [*self.by, *(name for names in self.roles.values() for name in as_names(names))]
+
+    @cached_property
     def names(self) -> list[str]:
         """Every column that the call names."""
-        per_point = [name for names in self.per_point.values() for name in as_names(names)]
-        return list(dict.fromkeys([*self.by, *self.x, *per_point, *self.per_curve, *self.filtered]))
+        return list(dict.fromkeys([*self.assigned, *self.filtered]))
 
     def pick(self, header: Sequence[str], in_path: Sequence[str] = ()) -> list[int]:
         """The positions of the columns to read, in an order that is the same for every file.
@@ -81,12 +92,13 @@ class Request:
                 raise ValueError(f"{unknown('column', name, [*header, *in_path])}{hint}")
         if self.wide:
             others = [i for i in range(len(header)) if i not in positions]
-            measured_columns(header, others)
+            check_header(header, others)
             positions += others
         return list(dict.fromkeys(positions))
 
 
-def as_names(names: str | Iterable[Any] | None) -> tuple[str, ...]:
+def as_names(names: Any) -> tuple[str, ...]:
     if names is None:
         return ()
-    return (names,) if isinstance(names, str) else tuple(map(str, names))
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    return tuple(map(str, names)) if several else (str(names),)

@@ -9,15 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
+from jaxfit.catalog import direct
 from jaxfit.catalog.batches import read_batches
 from jaxfit.catalog.cluster import run_on_cluster
-from jaxfit.catalog.curves import Curves, group_curves
+from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.database import Database, open_database
 from jaxfit.catalog.files import Files
+from jaxfit.catalog.grouping import Grouping
 from jaxfit.catalog.job import Job
-from jaxfit.catalog.plan import Plan, make_plan
+from jaxfit.catalog.plan import make_plan
 from jaxfit.catalog.points import Points
-from jaxfit.catalog.sources import open_source
+from jaxfit.catalog.sources import memory, open_source
 
 T = TypeVar("T")
 
@@ -27,15 +31,18 @@ class Catalog:
     """A table that has been checked against a job, and is ready to be read in batches."""
 
     job: Job
-    table: Any
-    database: Database
     keys: list[str]
-    plan: Plan
+    points: int
+    batch_count: int
+    read: Callable[[], Iterator[Curves]]
+    interrupt: Callable[[], Any] = lambda: None
+    """Stops `read` from another thread."""
+    partitions: Files | None = None
+    """The files, if a worker can read each of them for itself."""
 
     def batches(self) -> Iterator[Curves]:
         count = 0
-        for points in read_batches(self.database, self.plan):
-            curves = group_curves(points, self.keys, first=count)
+        for curves in self.read():
             count += len(curves)
             yield curves
         if wrong := self.job.array_lengths - {count}:
@@ -50,38 +57,53 @@ class Catalog:
     ) -> Iterator[tuple[int, list[T]]]:
         """What `work` makes of the batches of each part, in order, except for the parts `done`."""
         tasks: Iterable[Callable[[], list[T]]]
-        if client is not None and self._files_stand_alone:
-            total = len(self.table.paths)
-            tasks = (partial(_run_file, self.job, self.table.only(i), work) for i in range(total))
+        if client is not None and (files := self.partitions):
+            total = len(files.paths)
+            tasks = (partial(_run_file, self.job, files.only(i), work) for i in range(total))
         else:
-            total = len(self.plan.starts)
+            total = self.batch_count
             tasks = (partial(_run_batch, curves, work) for curves in self.batches())
-        with closing(_read_ahead(tasks, self.database.connection.interrupt)) as ready:
-            left = (
-                (i, task)
-                for i, task in enumerate(_counted(ready, total, progress))
-                if i not in done
-            )
+        with closing(_read_ahead(tasks, self.interrupt)) as ready:
+            numbered = enumerate(_counted(ready, total, progress))
+            left = ((index, task) for index, task in numbered if index not in done)
             if client is None:
                 yield from ((index, task()) for index, task in left)
             else:
                 yield from run_on_cluster(client, left)
 
-    @property
-    def _files_stand_alone(self) -> bool:
-        """Whether each worker can read a partition for itself."""
-        partitioned = isinstance(self.table, Files) and len(self.table.paths) > 1
-        whole = not self.plan.spans_files and not self.job.array_lengths
-        return partitioned and self.table.format == "parquet" and whole
-
 
 @contextmanager
 def open_catalog(job: Job, table: Any, scratch: Path | None = None) -> Iterator[Catalog]:
     """`table` is a table in memory, or `Files`."""
-    with open_database(scratch) as database:
-        points = Points(database, open_source(database, table, job.request), job.request)
-        plan = make_plan(database, points, job.batch_points)
-        yield Catalog(job, table, database, points.keys, plan)
+    picked = table if isinstance(table, Files) else memory.pick(table, job.request)
+    if not isinstance(picked, Files) and direct.is_direct(picked, job.request):
+        yield _direct_catalog(job, picked, copy=not isinstance(table, pa.Table))
+    else:
+        with open_database(scratch) as database:
+            yield _planned_catalog(job, picked, database)
+
+
+def _direct_catalog(job: Job, table: pa.Table, copy: bool) -> Catalog:
+    keys = list(job.request.by)
+    grouping = Grouping(direct.direct_points(table, job.request), keys)
+    edges = direct.batch_edges(grouping, job.request, job.batch_points)
+    read = partial(direct.direct_batches, grouping, edges, copy)
+    return Catalog(job, keys, len(table), len(edges) - 1, read)
+
+
+def _planned_catalog(job: Job, table: Files | pa.Table, database: Database) -> Catalog:
+    points = Points(database, open_source(database, table, job.request), job.request)
+    plan = make_plan(database, points, job.batch_points)
+    if job.array_lengths and plan.shuffled and len(points.together) < len(points.keys):
+        raise ValueError(
+            "The curves of this table are not fitted in the order in which they appear, so an "
+            "array cannot give a value for each. Put the values in a column, and give its name."
+        )
+    partitioned = isinstance(table, Files) and table.format == "parquet" and len(table.paths) > 1
+    apart = partitioned and not plan.spans_files and not job.array_lengths
+    read = partial(read_batches, database, plan, points.keys)
+    interrupt, partitions = database.connection.interrupt, table if apart else None
+    return Catalog(job, points.keys, plan.size, len(plan.starts), read, interrupt, partitions)
 
 
 def _run_batch(curves: Curves, work: Callable[[Curves], T]) -> list[T]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from jaxfit.catalog.call import BATCH_POINTS, MIXTURE_BATCH_POINTS, make_job
 from jaxfit.catalog.curves import Curves
-from jaxfit.catalog.files import find_files, names_files
-from jaxfit.catalog.job import BATCH_POINTS, MIXTURE_BATCH_POINTS, Job, make_job
+from jaxfit.catalog.files import Files, locate
+from jaxfit.catalog.job import Job
 from jaxfit.catalog.run import open_catalog
 from jaxfit.status import warn_of_failures
 
@@ -82,10 +83,15 @@ def fit_table(
     array([2., 1.])
     """
     job = make_job(model, x=x, y=y, sigma=sigma, by=by, **options)
-    with open_catalog(job, find_files(table) if names_files(table) else table) as catalog:
+    kept_points = _KEPT_BATCHES * (MIXTURE_BATCH_POINTS if job.mixture else BATCH_POINTS)
+    table = locate(table)
+    in_parts = job.mixture or client or progress or options.get("batch_points")
+    if not in_parts and not isinstance(table, Files):
+        # There is no reading to overlap with the fit, and joining batches copies their points.
+        job = replace(job, batch_points=kept_points)
+    with open_catalog(job, table) as catalog:
         if keep_data is None:
-            usual = MIXTURE_BATCH_POINTS if job.mixture else BATCH_POINTS
-            keep_data = catalog.plan.size <= _KEPT_BATCHES * usual
+            keep_data = catalog.points <= kept_points
         parts = catalog.run(partial(_fit, job, keep_data), client, progress)
         results = [result for _, part in parts for result in part]
         results = results or [job.fit(next(catalog.batches()))]  # no curves, but all the columns

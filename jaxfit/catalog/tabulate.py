@@ -10,6 +10,7 @@ import pyarrow as pa
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.job import Job
 from jaxfit.catalog.request import PER_POINT
+from jaxfit.inference.tables import with_keys
 from jaxfit.ragged import Ragged
 
 _POINT_DIAGNOSTICS = ("standardized_residuals", "leverage", "cooks_distance")
@@ -36,7 +37,7 @@ class Tabulation:
         diagnostics = result.diagnostics() if self.diagnostics else None
         if diagnostics is not None:
             per_curve |= {"aic": result.aic, "bic": result.bic} | diagnostics.columns()
-        tables = {"fits": _with(result.to_arrow(), per_curve)}
+        tables = {"fits": with_keys([*per_curve.items()], result.to_arrow())}
         if self.residuals:
             tables["points"] = _points(job, curves, result, diagnostics)
         return tables, result if self.keep_result else None
@@ -59,17 +60,9 @@ def _points(job: Job, curves: Curves, result: Any, diagnostics: Any) -> pa.Table
         columns["clipped"] = offered & ~used & (result.n_clipped > 0)[curve]
     if diagnostics is not None:
         columns |= {name: _flat(diagnostics[name]) for name in _POINT_DIAGNOSTICS}
-    table = _with(curves.keys.take(curve), columns) if curves.keys else pa.table(columns)
+    table = with_keys([*columns.items()], curves.keys.take(curve) if curves.keys else None)
     return table.filter(~np.isnan(columns["y"]))
 
 
 def _flat(per_point: Ragged | np.ndarray) -> np.ndarray:
     return per_point.values if isinstance(per_point, Ragged) else per_point.ravel()
-
-
-def _with(table: pa.Table, columns: dict[str, np.ndarray]) -> pa.Table:
-    for name, values in columns.items():
-        if name in table.column_names:
-            raise ValueError(f"Two columns would be called {name!r}: rename that key or parameter.")
-        table = table.append_column(name, pa.array(values))
-    return table

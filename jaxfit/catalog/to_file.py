@@ -8,14 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
-
+from jaxfit.catalog.call import make_job
 from jaxfit.catalog.checkpoint import Checkpoint
-from jaxfit.catalog.files import Files, find_files, names_files
-from jaxfit.catalog.job import make_job
+from jaxfit.catalog.files import Files, locate
 from jaxfit.catalog.provenance import describe, fingerprint
 from jaxfit.catalog.run import open_catalog
-from jaxfit.catalog.sources.astro import snana_pair
 from jaxfit.catalog.tabulate import Tabulation
 from jaxfit.catalog.writers import check_format, write_table
 
@@ -66,7 +63,8 @@ def fit_to_file(
     derive = [derive] if isinstance(derive, str) else list(derive)
     if job.mixture and (derive or diagnostics or interval not in (None, "wald")):
         raise ValueError("A mixture has no derive or diagnostics, and only one kind of interval.")
-    files = find_files(table) if names_files(table) else None
+    table = locate(table)
+    files = table if isinstance(table, Files) else None
     if resume and not files:
         raise ValueError("Only a run on files can be resumed.")
     outputs = {"fits": Path(output)} | ({"points": Path(residuals)} if residuals else {})
@@ -92,7 +90,7 @@ def fit_to_file(
         )
         done = set()
     try:
-        with open_catalog(job, files or table, checkpoint.scratch) as catalog:
+        with open_catalog(job, table, checkpoint.scratch) as catalog:
             for index, made in catalog.run(partial(tabulation, job), client, progress, done):
                 checkpoint.save(index, [tables for tables, _ in made])
                 if on_result:
@@ -104,9 +102,7 @@ def fit_to_file(
 
     counts: Counter[str] = Counter()
     for fits in checkpoint.tables("fits"):
-        counts.update(
-            {c["values"]: c["counts"] for c in pc.value_counts(fits["status"]).to_pylist()}
-        )
+        counts.update({c["values"]: c["counts"] for c in fits["status"].value_counts().tolist()})
     if counts:
         for kind, path in reversed(outputs.items()):
             write_table(path, partial(checkpoint.tables, kind), description)
@@ -119,7 +115,7 @@ def fit_to_file(
 
 def check_outputs(outputs: list[Path], files: Files | None) -> None:
     """Refuse, before any work, what could not be written or would destroy the input."""
-    inputs = [half for path in files.paths for half in snana_pair(path) or [path]] if files else []
+    inputs = files.on_disk if files else []
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise ValueError("Each output needs a file of its own.")
     for path in outputs:

@@ -11,26 +11,26 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text.strip()) is not None
 
 
-def measured_columns(header: Sequence[str], others: Sequence[int]) -> list[int]:
-    """Which of the columns `others` hold measurements. The rest describe the row."""
+def check_header(header: Sequence[str], others: Sequence[int]) -> None:
+    """Raise unless each of the columns `others` is clearly a measurement or clearly a label."""
     measured = [i for i in others if is_number(header[i])]
-    if not measured:
+    if sum(map(is_number, header)) < 2:
         raise ValueError(
-            "In a wide table the header gives x, but no column's name is a number: "
+            "In a wide table the header gives x, but it has fewer than two numbers: "
             + ", ".join(header[:20])
         )
     for i in sorted(set(others) - set(measured)):
-        if measured[0] < i < measured[-1] or _LOOSE_NUMBER.search(header[i]):
+        among_numbers = measured and measured[0] < i < measured[-1]
+        if among_numbers or _LOOSE_NUMBER.search(header[i]):
             raise ValueError(
                 f"In a wide table the header gives x, but {header[i]!r} is not a number. "
-                "Correct it, or name it in `by` if it is a label."
+                "Give every column its own x, replicates too, or name it in `by` if it is a label."
             )
     if _numbered_repeats([header[i] for i in measured]):
         raise ValueError(
             "The header looks like repeats that pandas has numbered (10, 10.1, 10.2). "
             "Fit the original file, or list the columns in y and their numbers in x."
         )
-    return measured
 
 
 def _numbered_repeats(names: list[str]) -> bool:

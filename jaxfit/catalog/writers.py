@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -47,9 +48,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def write_csv(
-    file: BinaryIO, pieces: Pieces, metadata: object = None, delimiter: str = ","
-) -> None:
+def _write_csv(file: BinaryIO, pieces: Pieces, metadata: object, delimiter: str = ",") -> None:
     for index, piece in enumerate(pieces()):
         names = _defused(pa.array(piece.column_names)).to_pylist()
         columns = [
@@ -66,13 +65,9 @@ def _defused(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(text, r"^-\d+(\.\d+)?$"), text, guarded)
 
 
-def _write_tsv(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
-    write_csv(file, pieces, delimiter="\t")
-
-
 def _write_gzipped_csv(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
     with pa.CompressedOutputStream(file, "gzip") as compressed:
-        write_csv(compressed, pieces)
+        _write_csv(compressed, pieces, metadata)
 
 
 def _write_parquet(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
@@ -165,9 +160,9 @@ def _suffix(path: Path) -> str:
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, Pieces, dict[str, Any]], None]] = {
-    ".csv": write_csv,
+    ".csv": _write_csv,
     ".csv.gz": _write_gzipped_csv,
-    ".tsv": _write_tsv,
+    ".tsv": partial(_write_csv, delimiter="\t"),
     ".parquet": _write_parquet,
     ".fits": _write_fits,
     ".ecsv": _write_ecsv,

@@ -1,5 +1,6 @@
 """The `jaxfit` command. Nothing heavy is imported until the arguments have been read."""
 
+import atexit
 import gc
 import os
 import sys
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _load(command: str, own_process: bool) -> Any:
     if not own_process:
         return import_module(f"jaxfit.cli.{command}")
-    # Imports make many objects and no garbage. Searching them, now and at exit, is time lost.
+    # Searching for garbage is time lost among imports, which make none, and at the exit.
+    atexit.register(gc.freeze)
     gc.disable()
     module = import_module(f"jaxfit.cli.{command}")
     gc.freeze()

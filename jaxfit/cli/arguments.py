@@ -143,7 +143,7 @@ def _reading(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("where a file is ambiguous").add_argument
     add("--sheet", metavar="NAME", help="the worksheet, or the FITS extension")
     add("--delimiter", type=_delimiter, help="one character, or tab or space")
-    add("--encoding", choices=["utf-8", "utf-16", "latin-1"], help="of a text file")
+    add("--encoding", metavar="NAME", help="of a text file that is not UTF-8, as cp1252 or utf-16")
     add("--decimal-comma", action="store_true", help="1,234 is a little over one")
     add("--missing", action="append", metavar="TEXT", help="a further mark of a missing value")
 

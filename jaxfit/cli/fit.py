@@ -14,7 +14,8 @@ import numpy as np
 
 import jaxfit
 from jaxfit.catalog import fit_to_file
-from jaxfit.catalog.files import find_files
+from jaxfit.catalog.files import locate
+from jaxfit.catalog.job import LINEAR
 from jaxfit.catalog.table import join_results
 from jaxfit.catalog.to_file import check_outputs
 from jaxfit.catalog.writers import whole_file
@@ -38,12 +39,14 @@ def run(arguments: Namespace) -> None:
     started = time.perf_counter()
     prepare_process()
     options = _options(arguments)
-    model, table = options.pop("model"), options.pop("table")
+    model, inputs = options.pop("model"), options.pop("table")
     output, page = options.pop("output", None), options.pop("report", None)
     written = [Path(path) for path in (output, page, options.get("residuals")) if path]
-    check_outputs(written, find_files(table))
+    files = locate(inputs)
+    check_outputs(written, files)
 
-    report = _report(page, f"{model} on {Path(table[0]).name}") if page else None
+    title = f"{model} on {Path(inputs[0]).name}"
+    report = _report(page, title, _axis_labels(model, options)) if page else None
     results: list[Any] | None = [] if options.pop("summary", False) else None
 
     def on_result(result: Any) -> None:
@@ -57,7 +60,7 @@ def run(arguments: Namespace) -> None:
             options["client"] = stack.enter_context(require("distributed", "dask").Client(address))
         target = output or Path(stack.enter_context(TemporaryDirectory()), "fits.csv")
         watch = on_result if report is not None or results is not None else None
-        counts = fit_to_file(_load_model(model), table, target, on_result=watch, **options)
+        counts = fit_to_file(_load_model(model), files, target, on_result=watch, **options)
         if not output:
             with open(target, "rb") as printed:
                 sys.stdout.buffer.writelines(printed)
@@ -123,10 +126,24 @@ def _load_model(name: str) -> Any:
     return defined[function]
 
 
-def _report(page: str, title: str) -> Any:
+def _axis_labels(model: str, options: dict[str, Any]) -> dict[str, str]:
+    """The names of the columns, where it is those that a picture shows."""
+    labels = {}
+    x, y = options.get("x", []), options.get("y")
+    # A Fourier series is drawn against its phase, and a regression names its own axis.
+    if len(x) == 1 and model.partition(":")[0] not in ("fourier", LINEAR):
+        labels["xlabel"] = x[0]
+    if "from_mag" in options:
+        labels["ylabel"] = "flux"
+    elif isinstance(y, str):
+        labels["ylabel"] = f"{y} / {options['trials']}" if "trials" in options else y
+    return labels
+
+
+def _report(page: str, title: str, labels: dict[str, str]) -> Any:
     if not page.lower().endswith((".html", ".htm")):
         raise ValueError(f"The name of the report, {page!r}, must end in .html.")
     require("matplotlib", "plot")
     from jaxfit.plot.report import Report
 
-    return Report(title)
+    return Report(title, **labels)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from platformdirs import user_cache_path
 
 def prepare_process() -> None:
     _keep_compiled_programs()
-    _keep_pandas_out_of_arrow()
+    _skip_idle_imports()
 
 
 def _keep_compiled_programs() -> None:
@@ -23,19 +24,19 @@ def _keep_compiled_programs() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _keep_pandas_out_of_arrow() -> None:
-    """Arrow imports pandas, once, to see if its first array is a Series: a third of a second.
-
-    It remembers a failure, and tries again if it is ever asked for a DataFrame.
-    """
-    sys.meta_path.insert(0, refusal := _RefusePandas())
+def _skip_idle_imports() -> None:
+    """Each of these takes a third of a second, and is done without if it fails."""
+    sys.meta_path.insert(0, refusal := _Refusal())
     try:
+        # Arrow looks for pandas once, to see if its first array is a Series. It looks again if it
+        # is ever asked for a DataFrame.
         pa.array([0])
+        import_module("numpy.testing")  # which SciPy loads, and which looks for pytest
     finally:
         sys.meta_path.remove(refusal)
 
 
-class _RefusePandas:
+class _Refusal:
     def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
+        if name in ("pandas", "pytest"):
             raise ModuleNotFoundError(name)

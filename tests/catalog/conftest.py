@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxfit.catalog.files import find_files, names_files
-from jaxfit.catalog.job import make_job
+from jaxfit.catalog.call import make_job
+from jaxfit.catalog.files import locate
 from jaxfit.catalog.run import open_catalog
 
 
@@ -14,7 +14,7 @@ def read():
     def read(table, **options):
         job = make_job(None, **(options if "wide" in options else {"x": "x", "y": "y"} | options))
         found = {}
-        with open_catalog(job, find_files(table) if names_files(table) else table) as catalog:
+        with open_catalog(job, locate(table)) as catalog:
             for curves in catalog.batches():
                 data = job.data(curves)
                 for i in range(len(curves)):

@@ -9,7 +9,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from jaxfit import fit_table
-from jaxfit.cli import main
+from jaxfit.cli import main, startup
 
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
 
@@ -34,13 +34,12 @@ def test_a_task_for_each_partition_and_a_worker_killed_among_them(client, lines,
 
     class DiesOnce(WorkerPlugin):
         def setup(self, worker):
-            self.worker, self.started = worker, set()
+            self.worker = worker
 
         def transition(self, key, start, finish, **_):
             if finish == "executing":
-                self.started.add(key)
                 self.worker.log_event("started", key)
-                if len(self.started) == 2 and not killed.exists():
+                if not killed.exists():
                     killed.touch()
                     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -54,7 +53,8 @@ def test_a_task_for_each_partition_and_a_worker_killed_among_them(client, lines,
     np.testing.assert_allclose(result.params["slope"], list(slopes(lines).values()))
 
 
-def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path):
+def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "_keep_compiled_programs", lambda: None)  # in the user's home
     lines = lines.sample(frac=1, random_state=0)
     (tmp_path / "catalog").mkdir()
     for part in range(3):

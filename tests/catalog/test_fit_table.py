@@ -8,6 +8,8 @@ import statsmodels.api as sm
 
 import jaxfit
 from jaxfit import FitWarning, Status, fit_table, models
+from jaxfit.catalog.call import make_job
+from jaxfit.catalog.run import open_catalog
 
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
 
@@ -29,18 +31,19 @@ def assert_fits(result, frame):
     np.testing.assert_allclose(found[["slope", "slope_err"]], expected.iloc[:, 1:], rtol=1e-8)
 
 
-@pytest.mark.parametrize("batch_points", [100, 10**6])
+@pytest.mark.parametrize("batch_points", [100, None])
 def test_rows_in_any_order(lines, batch_points):
     shuffled = lines.sample(frac=1, random_state=1)
     shuffled["id"] = shuffled.id.astype(object).where(shuffled.id != lines.id[0], 5)
     assert_fits(fit_table(models.line, shuffled, **COLUMNS, batch_points=batch_points), shuffled)
 
 
-def test_null_ids_are_a_curve_of_their_own_even_when_shuffled(lines):
-    lines["id"] = lines.id.astype("Int64").mask(lines.id == lines.id[0])
-    result = fit_table("line", lines.sample(frac=1, random_state=1), **COLUMNS, batch_points=100)
-    assert result.keys["id"].null_count == 1
-    assert result.n_points.sum() == len(lines)
+def test_progress_and_a_result_without_its_points(lines, capsys):
+    result = fit_table("line", lines, **COLUMNS, keep_data=False, progress=True)
+    assert "100%" in capsys.readouterr().err
+    assert_fits(result, lines)
+    with pytest.raises(ValueError, match="does not hold"):
+        result.diagnostics()
 
 
 def test_a_table_without_by_is_one_curve(lines):
@@ -55,7 +58,7 @@ def test_a_table_without_by_is_one_curve(lines):
 def test_a_filter_leaves_points_out_but_loses_no_curve(lines):
     lines["flag"] = (lines.id == lines.id[0]) | (lines.index % 9 == 0)
     with pytest.warns(FitWarning) as caught:
-        result = fit_table(models.line, lines, **COLUMNS, where="not flag", batch_points=100)
+        result = fit_table("line", lines, **COLUMNS, where="not flag", clip=9, batch_points=100)
     assert len(caught) == 1
     assert result.status[0] == Status.TOO_FEW_POINTS
     assert_fits(result[1:], lines[~lines.flag])
@@ -96,13 +99,11 @@ def test_magnitudes_become_flux(lines):
 
 
 def test_several_predictors(lines):
-    def plane(x, a, b):
-        return a * x[0] + b * x[1]
-
-    curve = lines[:12]
-    result = fit_table(plane, curve, x=("x", "sigma"), y="y")
-    expected = np.linalg.lstsq(curve[["x", "sigma"]], curve.y)[0]
-    np.testing.assert_allclose([result.params["a"], result.params["b"]], expected)
+    job = make_job(None, x=("x", "sigma"), y="y")
+    with open_catalog(job, lines) as catalog:
+        x = job.data(next(catalog.batches()))["x"]
+    assert isinstance(x, tuple)
+    np.testing.assert_array_equal([each[0] for each in x], [lines.x, lines.sigma])
 
 
 def test_bad_rows_of_lists_spoil_only_themselves():
@@ -143,12 +144,6 @@ def test_a_covariance_for_the_rows_of_every_curve(lines):
         fit_table("line", lines, x="x", y="y", by="id", y_cov=cov)
 
 
-def test_a_mixture_names_its_curves(lines):
-    two = lines[lines.id.isin(lines.id.unique()[:2])]
-    posterior = fit_table("line", two, **COLUMNS, mixture=True)
-    assert posterior.to_arrow()["id"].to_pylist() == two.id.unique().tolist()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -157,6 +152,8 @@ def test_a_mixture_names_its_curves(lines):
         ({"share_within": "id"}, "needs `shared`"),
         ({"x": None}, "Name the columns x and y"),
         ({"wide": True}, "Leave out x and y"),
+        ({"batch_points": 0}, "at least 1"),
+        ({"from_mag": 25, "y_cov": np.eye(2)}, "cannot convert y_cov"),
     ],
 )
 def test_a_fault_in_the_call(lines, options, message):

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from astropy.table import MaskedColumn, QTable, Table
 from astropy.time import Time
-from astropy.units import mag
+from astropy.units import deg, mag, mas
 
-from jaxfit.catalog.files import find_files
-from jaxfit.catalog.job import make_job
+from jaxfit.catalog.call import make_job
+from jaxfit.catalog.files import locate
 from jaxfit.catalog.run import open_catalog
 
 LONG = {"id": ["b", "a", "b", None], "x": [1, 2, 3, 4], "y": [5.0, 6.0, 7.0, 8.0]}
@@ -34,6 +34,7 @@ def by_pandas(frame):
         dict,
         pa.table,
         pl.DataFrame,
+        lambda data: pl.DataFrame(data).cast({"id": pl.Categorical}),
         pd.DataFrame,
         lambda data: pd.DataFrame(data).astype({"id": "category", "x": "Int8"}).set_index("id"),
         lambda data: pd.DataFrame(data | {"y": [5, "6", 7.0, "8"], "junk": [object()] * 4}),
@@ -48,6 +49,14 @@ def test_astropy_masks_units_and_times(read):
     assert read(table) == {(): [(1, 3), (2, 4)]}
     table = Table({"x": [1, 2], "y": MaskedColumn([3, 4], mask=[True, False])})
     assert read(table) == {(): [(2, 4)]}
+
+
+def test_an_error_in_other_units_is_pointed_out(read, tmp_path):
+    table = QTable({"x": [1], "y": [2] * deg, "error": [3] * mas})
+    table.write(tmp_path / "table.fits")
+    for source in table, tmp_path / "table.fits":
+        with pytest.warns(UserWarning, match="'y' is in deg but its error 'error' is in mas"):
+            read(source, sigma="error")
 
 
 @pytest.mark.parametrize("suffix", ["fits", "fits.gz", "ecsv"])
@@ -71,6 +80,8 @@ def test_a_snana_pair(read, tmp_path):
 def test_names_that_differ_only_in_case(read, tmp_path):
     pq.write_table(pa.table({"x": [1], "r": [2], "R": [3]}), path := tmp_path / "t.parquet")
     assert (read(path, y="r"), read(path, y="R")) == ({(): [(1, 2)]}, {(): [(1, 3)]})
+    pq.write_table(pa.table({"X ": [4], "R": [6], "r": [5]}), tmp_path / "u.parquet")
+    assert read(tmp_path, y="r") == {"t.parquet": [(1, 2)], "u.parquet": [(4, 5)]}
 
 
 @pytest.mark.parametrize("layout", ["list of structs", "struct of lists", "lists"])
@@ -128,6 +139,7 @@ def test_a_filter_on_keys_chooses_curves_and_any_other_only_points(read):
         ("x >", "not understood"),
         ('id == "a"', "single quotes"),
         ("id + 1 > 2", "cannot be applied"),
+        ("(x > 1) & (y > 1)", "combined with `and`"),
         ("true); SELECT (1", "one expression"),
         ("true) WHERE (false", "one expression"),
         ("x in (select 1)", "one expression"),
@@ -141,6 +153,8 @@ def test_a_bad_filter(read, where, message):
 def test_a_number_can_mark_a_missing_value(read):
     table = {"x": [1, 2, 3], "y": np.float32([99.9, 4, -99])}
     assert read(table, missing=[99.9, "-99"]) == {(): [(2, 4)]}
+    table = {"x": [1, 2], "y": [3, 4], "seeing": [-99, 1]}
+    assert read(table, missing=-99, where="seeing < 2") == {(): [(2, 4)]}
 
 
 def test_a_hats_folder_is_read_without_its_maps_and_samples(read, tmp_path):
@@ -168,9 +182,70 @@ def test_curves_that_span_row_groups_and_files_stay_whole(read, lines, tmp_path,
     assert list(read(tmp_path, by="id", batch_points=60).items()) == by_pandas(lines)
 
     job = make_job(None, x="x", y="y", by="id", batch_points=60)
-    with open_catalog(job, find_files(tmp_path)) as catalog:
-        assert catalog.plan.shuffled == (order == "shuffled")
-        assert max(curves.offsets[-1] for curves in catalog.batches()) <= 60
+    (scratch := tmp_path / ".scratch").mkdir()
+    with open_catalog(job, locate(tmp_path), scratch) as catalog:
+        for curves in catalog.batches():
+            assert curves.offsets[-1] <= 60
+            assert curves.first or any(scratch.glob("*/*")) == (order == "shuffled")
+
+
+@pytest.mark.parametrize("order", ["together", "in runs", "shuffled"])
+@pytest.mark.parametrize("ids", ["integers", "text", "categories"])
+def test_memory_and_files_give_the_same_curves(read, lines, tmp_path, order, ids):
+    lines["band"] = lines.index // 50 % 2
+    lines["id"] = lines.id.astype("Int64" if ids == "integers" else "string")
+    lines["id"] = lines.id.mask(lines.id == lines.id[20])
+    if order != "together":
+        step = 1 if order == "shuffled" else 8
+        place = np.random.default_rng(0).permutation(len(lines))[lines.index // step]
+        lines = lines.iloc[np.argsort(place, kind="stable")]
+    expected = {}
+    for row in pa.table(lines).to_pylist():
+        if row["band"] == 0 or row["id"] is not None:
+            curve = expected.setdefault((row["id"], row["band"]), [])
+            curve += [(row["x"], row["y"])] * (row["sigma"] < 0.25)
+
+    parts = [lines[:100], lines[:0], lines[100:]]
+    if ids == "categories":  # each part has a dictionary of its own
+        parts = [part.astype({"id": "category"}) for part in parts if len(part)]
+    table = pa.concat_tables(pa.Table.from_pandas(part, preserve_index=False) for part in parts)
+    pq.write_table(table, tmp_path / "lines.parquet")
+    options = {"by": ["id", "band"], "where": "sigma < 0.25 and (band == 0 or id is not null)"}
+    for source in table, tmp_path / "lines.parquet":
+        assert list(read(source, **options, batch_points=60).items()) == list(expected.items())
+
+
+def test_more_shuffled_curves_than_sixteen_bits_can_number():
+    ids = np.tile(np.random.default_rng(0).permutation(70_000), 2)
+    job = make_job(None, x="x", y="x", by="id", batch_points=10**7)
+    with open_catalog(job, {"id": ids, "x": np.arange(140_000)}) as catalog:
+        [curves] = catalog.batches()
+    np.testing.assert_array_equal(curves.keys["id"], ids[:70_000])
+    np.testing.assert_array_equal(curves["y"].values, np.arange(140_000).reshape(2, -1).T.ravel())
+
+
+def test_only_points_that_cannot_change_are_borrowed():
+    x = np.arange(4.0)
+    for table, borrowed in ({"x": x}, False), (pa.table({"x": x}), True):
+        with open_catalog(make_job(None, x="x", y="x"), table) as catalog:
+            assert np.shares_memory(next(catalog.batches())["y"].values, x) == borrowed
+
+
+def test_no_group_of_a_global_fit_is_cut(tmp_path):
+    table = pa.table({"plate": [*"aababcdc"], "id": range(8), "x": range(8)})
+    options = {"x": "x", "y": "x", "by": "id", "shared": ["a"], "share_within": "plate"}
+    with open_catalog(make_job(None, **options, batch_points=1), table) as catalog:
+        assert [len(curves) for curves in catalog.batches()] == [5, 3]
+
+    # From a file, scattered groups are gathered, and that changes the order of their curves.
+    table = pa.table({"plate": np.arange(100) % 10, "id": range(100), "x": range(100)})
+    pq.write_table(table, path := tmp_path / "plates.parquet")
+    with open_catalog(make_job(None, **options, batch_points=1), locate(path)) as catalog:
+        plates = [curves.keys["plate"].to_pylist() for curves in catalog.batches()]
+    assert plates == [[plate] * 10 for plate in range(10)]
+    job = make_job(None, **options, batch_points=1, p0={"a": np.arange(100)})
+    with pytest.raises(ValueError, match="values in a column"), open_catalog(job, locate(path)):
+        pass
 
 
 def test_shuffled_rows_of_lists_keep_their_order(read, lines):
@@ -179,11 +254,12 @@ def test_shuffled_rows_of_lists_keep_their_order(read, lines):
     assert list(read(nested, by="id", batch_points=60).items()) == by_pandas(lines)
 
 
-def test_one_long_curve_does_not_force_a_shuffle():
+def test_one_long_curve_does_not_force_a_shuffle(tmp_path):
     ids = np.repeat(np.arange(20), [3] * 10 + [5000] + [3] * 9)
+    pq.write_table(pa.table({"id": ids, "x": ids}), path := tmp_path / "long.parquet")
     job = make_job(None, x="x", y="x", by="id", batch_points=50)
-    with open_catalog(job, {"id": ids, "x": ids}) as catalog:
-        assert not catalog.plan.shuffled
+    with open_catalog(job, locate(path), tmp_path) as catalog:
+        assert not any(list(tmp_path.glob("*/*")) for _ in catalog.batches())
 
 
 def test_partitions_are_checked_and_their_types_widened(read, tmp_path):

@@ -80,11 +80,20 @@ def test_options_settle_what_is_in_doubt(read, saved):
     assert read(saved("x;y\n1;1,234\n"), decimal_comma=True) == {(): [(1, 1.234)]}
     assert read(saved("x,y\n1,<LOD\n2,-99\n3,4\n"), missing=["<LOD", "-99"]) == {(): [(3, 4)]}
     assert read(saved("x,y,ok\n1,fail,no\n3,4,yes\n"), where="ok == 'yes'") == {(): [(3, 4)]}
-    for encoding in ("latin-1", "utf-16"):
-        path = saved("id,x,y\n5 µM,1,2\n", encoding=encoding)
+    assert read(saved("x:y\n1:2\n"), delimiter=":") == {(): [(1, 2)]}
+
+
+def test_encodings(read, saved):
+    for encoding, name in {"latin-1": "5 µM", "cp1252": "5–10 µM", "utf-16": "α"}.items():
+        path = saved(f"id,x,y\n{name},1,2\n", encoding=encoding)
         with pytest.raises(ValueError, match="give its encoding"):
             read(path, by="id")
-        assert read(path, by="id", encoding=encoding) == {"5 µM": [(1, 2)]}
+        assert read(path, by="id", encoding=encoding) == {name: [(1, 2)]}
+    assert read(saved(SAVED["byte-order mark"]), by="id", encoding="utf-8-sig") == CURVES
+    with pytest.raises(ValueError, match="Unknown encoding 'ansi-1'"):
+        read(path, encoding="ansi-1")
+    with pytest.raises(ValueError, match="not utf-8"):
+        read(saved("id,x,y\n" + "a,1,2\n" * 30_000 + "µ,1,2\n", encoding="latin-1"))
 
 
 def test_ids_and_names_stay_text(read, saved):
@@ -92,11 +101,14 @@ def test_ids_and_names_stay_text(read, saved):
     quoted = name.replace('"', '""')
     path = saved(f'"{quoted}",x,y\nNA,1,2\n#1,3,4\n12345678901234567890123,5,6\n')
     assert list(read(path, by=name)) == ["NA", "#1", "12345678901234567890123"]
+    assert list(read(saved('id x y\n"SN 1987A" 1 2\n'), by="id")) == ["SN 1987A"]
+    assert read(saved("id,1,2\n#7,,3\n"), wide=True) == {"#7": [(2, 3)]}
 
 
-def test_labels_that_look_alike_are_kept_apart_with_a_warning(read, saved):
-    with pytest.warns(UserWarning, match="both 'Treated' and 'treated'"):
-        assert len(read(saved("id,x,y\ntreated,1,2\nTreated,3,4\n"), by="id")) == 2
+@pytest.mark.parametrize("slip", ["Cell a", "cell a.", "cell  a", "cell\N{NO-BREAK SPACE}a"])
+def test_labels_that_look_alike_are_kept_apart_with_a_warning(read, saved, slip):
+    with pytest.warns(UserWarning, match="'id' holds both"):
+        assert len(read(saved(f"id,x,y\ncell a,1,2\n{slip},3,4\n"), by="id")) == 2
 
 
 def test_filters_see_numbers_and_text_as_they_are_meant(read, saved):
@@ -136,6 +148,21 @@ def test_a_wide_table_with_repeated_doses(read, saved):
         read(saved("name,1,2,10 nM\na,1,2,3\n"), wide=True)
     with pytest.raises(ValueError, match="pandas has numbered"):
         read(saved("name,1,1.1,10,10.1\na,1,2,3,4\n"), wide=True)
+
+
+def test_a_filter_takes_no_column_away_from_a_wide_table(read, saved):
+    path = saved("line,drug,0,10\nu,a,1,2\nv,a,3,4\nw,a,0,6\n")
+    assert read(path, wide=True, where="""line <> 'x' and "0" > 0""") == {
+        ("u", "a"): [(0, 1), (10, 2)],
+        ("v", "a"): [(0, 3), (10, 4)],
+    }
+
+
+def test_a_wide_header_that_is_in_doubt(read, saved):
+    with pytest.warns(UserWarning, match="'DMSO' holds numbers"):
+        read(saved("name,plate,DMSO,1,10\na,7,1.02,2,3\n"), wide=True)
+    with pytest.raises(ValueError, match="fewer than two numbers: Plate, 7"):
+        read(saved("Plate,7,Day,Monday\nname,1,10,100\na,1,2,3\n"), wide=True)
 
 
 def test_a_spreadsheet(read, tmp_path):

@@ -1,6 +1,7 @@
 """Runs from file to file: their outputs, and stopping and resuming them."""
 
 import json
+import operator
 import os
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import jaxfit
 from jaxfit.catalog import fit_to_file
 from jaxfit.catalog.job import Job
+from tests import hogg
 
 OPTIONS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id", "batch_points": 200}
 
@@ -60,6 +62,17 @@ def test_residuals_flags_and_metadata(lines, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"fits.parquet", "points.csv"}
 
 
+def test_a_mixture_names_its_curves_and_its_outliers(tmp_path):
+    table = pd.DataFrame({"id": "hogg", "x": hogg.x, "y": hogg.y, "sigma": hogg.sigma_y})
+    output, residuals = tmp_path / "fits.tsv", tmp_path / "points.csv"
+    options = {"mixture": True, "interval": "wald", "residuals": residuals}
+    fit_to_file("line", table, output, **OPTIONS, **options)
+    [fit] = pd.read_csv(output, sep="\t").itertuples()
+    assert fit.id == "hogg"
+    assert fit.slope_low < 2.255 < fit.slope_high  # the median, by integration on a grid
+    assert pd.read_csv(residuals).outlier_probability[1:4].min() > 0.8
+
+
 def test_a_resumed_run_fits_only_the_rest_and_gives_the_same_file(catalog, tmp_path, fitted):
     output = tmp_path / "fits.csv"
     with pytest.raises(KeyboardInterrupt):
@@ -73,10 +86,10 @@ def test_a_resumed_run_fits_only_the_rest_and_gives_the_same_file(catalog, tmp_p
 
 
 def test_resuming_refuses_what_has_changed(catalog, tmp_path, fitted):
-    origin = 0.0
+    combine = operator.add
 
     def line(x, intercept, slope):
-        return intercept + slope * (x - origin)
+        return combine(intercept, slope * x)
 
     def run(**changes):
         return fit_to_file(line, catalog, tmp_path / "fits.csv", resume=True, **OPTIONS | changes)
@@ -85,10 +98,10 @@ def test_resuming_refuses_what_has_changed(catalog, tmp_path, fitted):
         run()
     with pytest.raises(ValueError, match="have changed: clip"):
         run(clip=5)
-    origin = 1.0
+    combine = operator.sub
     with pytest.raises(ValueError, match="have changed: the model"):
         run()
-    origin = 0.0
+    combine = operator.add
     os.utime(catalog, (0, 0))
     with pytest.raises(ValueError, match="have changed: the input files"):
         run()

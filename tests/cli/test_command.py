@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.axes import Axes
 from scipy import stats
 
 from jaxfit import Clip, models
 from jaxfit.cli import main
 from jaxfit.cli.arguments import make_parser
-from jaxfit.cli.fit import _options
+from jaxfit.cli.fit import _axis_labels, _options
 from jaxfit.options import Options
 
 LINE = "wells.csv --model line --x t --y od --by well"
@@ -58,22 +59,37 @@ def test_listed_columns_of_a_wide_table(fits):
     assert found.slope[0] == pytest.approx(np.polyfit([0, 1, 2], [1, 3, 5.5], 1)[0])
 
 
-def test_output_report_and_summary(capsys):
+def test_output_report_and_summary(capsys, monkeypatch):
+    labels = set()
+    for setter in "set_xlabel", "set_ylabel":
+        monkeypatch.setattr(Axes, setter, lambda axes, label, **_: labels.add(label))
     assert main(shlex.split(f"fit {LINE} -o fits.csv --report page.html --summary")) == 0
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "3 converged" in printed.err
     assert len(pd.read_csv("fits.csv")) == 3
     assert "converged" in Path("page.html").read_text(encoding="utf-8")
+    assert {"t", "od"} <= labels
+
+
+def test_a_label_says_what_is_drawn():
+    assert _axis_labels("fourier:2", {"x": ["mjd"], "y": "mag"}) == {"ylabel": "mag"}
+    assert _axis_labels("hill", {"x": [1.0, 2.0], "y": ["a", "b"]}) == {}
+    assert _axis_labels("linear", {"x": ["u"], "y": "k", "trials": "n"}) == {"ylabel": "k / n"}
+    assert _axis_labels("bazin", {"x": ["t"], "y": "mag", "from_mag": 0})["ylabel"] == "flux"
 
 
 def test_flags_become_the_options_of_the_library():
+    Path("cov.txt").write_text("2 1\n1 3\n")
     flags = (
         "fit in --model m --p0 a=1,b=start --p0 c=-2 --fix d=0 --bound a=:5 --bound b=-1:top "
         "--clip 4 --clip-scale robust --clip-readmit --sigma 0.5 --by u --by v,w "
-        "--no-absolute-sigma"
+        "--no-absolute-sigma --delimiter tab --missing -99 --missing <LOD --x=-9,-8 --y lo,hi "
+        "--y-cov cov.txt --mixture --prior a=0:1 --no-outliers"
     )
-    assert _options(make_parser().parse_args(flags.split())) == {
+    options = _options(make_parser().parse_args(flags.split()))
+    assert options.pop("y_cov").tolist() == [[2, 1], [1, 3]]
+    assert options == {
         "table": ["in"],
         "model": "m",
         "p0": {"a": 1, "b": "start", "c": -2},
@@ -83,6 +99,13 @@ def test_flags_become_the_options_of_the_library():
         "sigma": 0.5,
         "by": ["u", "v", "w"],
         "absolute_sigma": False,
+        "delimiter": "\t",
+        "missing": ["-99", "<LOD"],
+        "x": [-9, -8],
+        "y": ["lo", "hi"],
+        "mixture": True,
+        "priors": {"a": (0, 1)},
+        "outliers": False,
     }
 
 
@@ -126,6 +149,11 @@ def test_a_mistake_gives_a_message_and_a_failing_status(capsys, arguments, messa
     assert {path.name for path in Path().iterdir()} == {"wells.csv", "mine.py"}
 
 
+def test_traceback_lets_the_error_through():
+    with pytest.raises(ValueError, match="Did you mean 'hill'"):
+        main(["fit", *LINE.split(), "--model", "hil", "--traceback"])
+
+
 def test_models_are_listed(capsys):
     assert main(["models"]) == 0
     text = capsys.readouterr().out
@@ -149,10 +177,10 @@ def test_help_imports_nothing_heavy():
     assert not imported_by("fit", "--help") & {"jax", "numpy", "duckdb"}
 
 
-def test_a_run_keeps_its_programs_and_does_without_pandas(tmp_path, monkeypatch):
+def test_a_run_keeps_its_programs_and_skips_idle_imports(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     home = str(tmp_path / "home")
     imported = imported_by("fit", *LINE.split(), HOME=home, XDG_CACHE_HOME=home)
     assert "duckdb" in imported
-    assert "pandas.core" not in imported
+    assert not imported & {"pandas.core", "_pytest"}
     assert list(Path(home).rglob("jaxfit/*"))

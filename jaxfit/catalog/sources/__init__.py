@@ -1,6 +1,6 @@
 """Present every kind of input in one way: as a query over numbered rows."""
 
-from typing import Any
+import pyarrow as pa
 
 from jaxfit.catalog.database import Database
 from jaxfit.catalog.files import Files
@@ -17,6 +17,7 @@ _READERS = {
 }
 
 
-def open_source(database: Database, table: Any, request: Request) -> Source:
-    read: Any = _READERS[table.format] if isinstance(table, Files) else memory.read
-    return read(database, table, request)
+def open_source(database: Database, table: Files | pa.Table, request: Request) -> Source:
+    if isinstance(table, Files):
+        return _READERS[table.format](database, table, request)
+    return memory.read(database, table)

@@ -1,6 +1,5 @@
 """FITS and ECSV tables through astropy, including SNANA's pairs of HEAD and PHOT files."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,34 +9,27 @@ import numpy as np
 import pyarrow as pa
 
 from jaxfit.catalog.database import Database
-from jaxfit.catalog.files import Files
+from jaxfit.catalog.files import Files, halves
 from jaxfit.catalog.request import Request
 from jaxfit.catalog.sources.base import Picker, Source, stage
-from jaxfit.catalog.sources.memory import to_arrow
+from jaxfit.catalog.sources.memory import to_arrow, warn_of_units
 from jaxfit.messages import require
 
 _CHUNK_BYTES = 1 << 27
-_SNANA_HALF = re.compile(r"(HEAD|PHOT)(?=\.FITS)")
 
 
 def read(database: Database, files: Files, request: Request) -> Source:
-    heads = (pair[0] if (pair := snana_pair(path)) else path for path in files.paths)
-    files = replace(files, paths=list(dict.fromkeys(heads)))
+    files = replace(files, paths=list(dict.fromkeys(halves(path)[0] for path in files.paths)))
     picker, staged = Picker(files, request), []
     for index, path in enumerate(files.paths):
-        tables = [_load(p, files.format, request.reading.sheet) for p in snana_pair(path) or [path]]
+        tables = [_load(p, files.format, request.reading.sheet) for p in halves(path)]
+        warn_of_units(tables[-1], request)
         chunks = _snana_chunks if len(tables) == 2 else _chunks
         row = 0
         for columns in chunks(picker, index, *tables):
             staged.append(stage(database, columns, index, row))
             row += len(columns[0])
     return picker.source(staged)
-
-
-def snana_pair(path: Path) -> list[Path]:
-    """The HEAD and PHOT files, if this is one of them and both exist."""
-    pair = [path.with_name(_SNANA_HALF.sub(half, path.name)) for half in ("HEAD", "PHOT")]
-    return pair if pair[0] != pair[1] and all(half.is_file() for half in pair) else []
 
 
 def _load(path: Path, format: str, hdu: str | int | None) -> Any:

@@ -73,10 +73,17 @@ class Picker:
 
     def source(self, staged: list[Path]) -> Source:
         """The source made of scratch files that hold the picked columns."""
-        query = (
-            f"FROM read_parquet({file_list(staged)}, union_by_name=true, hive_partitioning=false)"
-        )
-        return Source(query, self.header, self.files)
+        return Source(f"FROM {parquet_scan(staged)}", self.header, self.files)
+
+
+def parquet_scan(paths: list[Path]) -> str:
+    """SQL for the rows of some files, in the widest of the types that they give each column."""
+    return f"read_parquet({file_list(paths)}, union_by_name=true, hive_partitioning=false)"
+
+
+def position_sql(first_file: int, file: str, row: str) -> str:
+    """SQL for a row's position, where `file` counts from `first_file`."""
+    return f"(({first_file} + {file}::BIGINT) << {ROW_BITS}) + {row}"
 
 
 def numbered(columns: Sequence[pa.Array | pa.ChunkedArray], first: int = 0) -> pa.Table:

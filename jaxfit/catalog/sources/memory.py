@@ -1,6 +1,7 @@
 """Tables in memory: pandas, astropy, NumPy records, and whatever speaks Arrow."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,15 +9,40 @@ import numpy as np
 import pyarrow as pa
 
 from jaxfit.catalog.database import Database
+from jaxfit.catalog.names import find
 from jaxfit.catalog.request import Request
 from jaxfit.catalog.sources.base import Source, numbered
 
 
-def read(database: Database, table: Any, request: Request) -> Source:
+def pick(table: Any, request: Request) -> pa.Table:
+    """The requested columns, in Arrow's form."""
     header, column = _columns(table)
     positions = request.pick(header)
-    database.connection.register("given", numbered([to_arrow(column(i)) for i in positions]))
-    return Source("FROM given", [header[position] for position in positions])
+    if hasattr(table, "colnames"):
+        warn_of_units(table, request)
+    columns = [to_arrow(column(i)) for i in positions]
+    # Polars keeps text as views, which few of Arrow's functions take.
+    columns = [c.cast(pa.large_string()) if c.type == pa.string_view() else c for c in columns]
+    return pa.table(columns, names=[header[i] for i in positions])
+
+
+def read(database: Database, picked: pa.Table) -> Source:
+    database.connection.register("given", numbered(picked.columns))
+    return Source("FROM given", picked.column_names)
+
+
+def warn_of_units(table: Any, request: Request) -> None:
+    """An astropy table may give an angle in degrees, and its error in milliarcseconds."""
+    for roles in ("y", "sigma"), ("x0", "x_sigma"):
+        names = [request.roles.get(role) for role in roles]
+        found = [find(name, table.colnames) for name in names if isinstance(name, str)]
+        units = [getattr(table.columns[i], "unit", None) for i in found if i is not None]
+        if len(units) == 2 and None not in units and units[0] != units[1]:
+            warnings.warn(
+                f"Column {names[0]!r} is in {units[0]} but its error {names[1]!r} is in "
+                f"{units[1]}. Neither is converted.",
+                stacklevel=2,
+            )
 
 
 def _columns(table: Any) -> tuple[list[str], Callable[[int], Any]]:

@@ -1,21 +1,23 @@
 """Delimited and whitespace-separated text, parsed once into scratch files."""
 
+import codecs
 import csv
 import gzip
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import TextIO
 
 import pyarrow.parquet as pq
 
-from jaxfit.catalog.database import Database, file_list, literal
+from jaxfit.catalog.database import Database, file_list, literal, stream
 from jaxfit.catalog.files import Files
 from jaxfit.catalog.request import Request
-from jaxfit.catalog.sources.base import ROW_BITS, Picker, Source
+from jaxfit.catalog.sources.base import Picker, Source, position_sql
 from jaxfit.catalog.sources.header import Header, find_header
 from jaxfit.catalog.wide import is_number
 
@@ -44,16 +46,19 @@ def read(database: Database, files: Files, request: Request) -> Source:
     for layout, run in groupby(range(len(layouts)), layouts.__getitem__):
         indices = list(run)
         positions = picker.pick(indices[0], layout.header.names)
-        scan = _scan([files.paths[i] for i in indices], layout, request.reading.encoding)
+        paths = [files.paths[i] for i in indices]
+        if not _is_utf8(request.reading.encoding):  # DuckDB knows few others, and not Windows's
+            paths = [_recoded(database, files, i, request.reading.encoding) for i in indices]
+            layout = replace(layout, compressed=False)
         cells = ", ".join(
             f"{_tidied(position, layout.header)} AS c{i}" for i, position in enumerate(positions)
         )
         together = ", ".join(f"c{i}" for i in range(len(positions)))
+        place = position_sql(indices[0], "file", "row_number() OVER () - 1")
         rows = f"""
             FROM (
-                SELECT (({indices[0]} + file::BIGINT) << {ROW_BITS}) + row_number() OVER () - 1
-                    AS position, {cells}, fault
-                FROM ({scan}) WHERE NOT comment)
+                SELECT {place} AS position, {cells}, fault
+                FROM ({_scan(paths, layout)}) WHERE NOT comment)
             WHERE fault IS NOT NULL OR trim(concat({together})) <> ''"""
         staged.append(_stage(database, rows, len(positions)))
     source = picker.source(staged)
@@ -76,8 +81,15 @@ def _stage(database: Database, rows: str, columns: int) -> Path:
     path = database.scratch_file()
     plain = {"use_dictionary": False, "write_statistics": False, "compression": "none"}
     with pq.ParquetWriter(path, reader.schema, **plain) as writer:
-        for batch in reader:
+        for batch in stream(reader):
             writer.write_batch(batch)
+    return path
+
+
+def _recoded(database: Database, files: Files, index: int, encoding: str) -> Path:
+    path = database.scratch_file()
+    with _opened(files, index, encoding) as file, path.open("w", encoding="utf-8") as copy:
+        shutil.copyfileobj(file, copy)
     return path
 
 
@@ -118,24 +130,23 @@ def _opened(files: Files, index: int, encoding: str) -> Iterator[TextIO]:
     path = files.paths[index]
     opener = gzip.open if _is_compressed(path) else open
     try:
-        with opener(path, "rt", encoding=encoding.replace("utf-8", "utf-8-sig")) as file:
+        with opener(path, "rt", encoding="utf-8-sig" if _is_utf8(encoding) else encoding) as file:
             yield file
     except UnicodeError:
         raise ValueError(
             f"{files.name(index)} is not {encoding} text. Save it as UTF-8, "
-            "or give its encoding (latin-1 or utf-16)."
+            "or give its encoding (cp1252 for Excel on Windows, or utf-16)."
         ) from None
     except (csv.Error, EOFError, gzip.BadGzipFile) as error:
         raise ValueError(f"{files.name(index)} cannot be read as a table: {error}.") from None
 
 
-def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
+def _scan(paths: list[Path], layout: _Layout) -> str:
     """A query for each line: its `file`, its cells `in0`, ..., its `fault` and `comment`."""
     width = layout.header.width
     reader = f"""read_csv(
         {file_list(paths)}, auto_detect=false, skip={layout.header.skip}, hive_partitioning=false,
-        {_LENIENT}, encoding={literal(encoding)},
-        compression='{"gzip" if layout.compressed else "none"}'"""
+        {_LENIENT}, compression='{"gzip" if layout.compressed else "none"}'"""
     if layout.delimiter == WHITESPACE:
         cells = ", ".join(f"""trim(words[{i + 1}], '"') AS in{i}""" for i in range(width))
         return f"""
@@ -144,7 +155,8 @@ def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
                     THEN 'has ' || len(words) || ' cells where {width} are expected.' END AS fault
             FROM (
                 SELECT file_index AS file, regexp_extract_all(line, {literal(_WORD)}) AS words
-                FROM {reader}, delim='\x1f', quote='', columns={{line: 'VARCHAR'}}))"""
+                FROM {reader}, delim='\x1f', quote='', escape='',
+                    columns={{line: 'VARCHAR'}}))"""
 
     # A lenient reader drops surplus cells, and lets an open quote swallow the rows below it.
     # One more column than the header has catches the first; a row inside a cell, the second.
@@ -152,12 +164,19 @@ def _scan(paths: list[Path], layout: _Layout, encoding: str) -> str:
     whole = f"concat({', '.join(f'in{i}' for i in range(width))})"
     row_in_cell = rf"\n(.*{re.escape(layout.delimiter)}){{{min(width - 1, 100)}}}"
     return f"""
-        SELECT file_index AS file, *, coalesce(in0 LIKE '#%' AND in1 IS NULL, false) AS comment,
+        SELECT file_index AS file, *, coalesce(in0 LIKE '#%' AND in0 = {whole}, false) AS comment,
             CASE WHEN trim(in{width}) <> '' THEN 'has more cells than the header.'
                 WHEN contains({whole}, chr(10)) AND regexp_matches({whole}, {literal(row_in_cell)})
                 THEN 'opens a quote that is not closed.' END AS fault
         FROM {reader}, delim={literal(layout.delimiter)}, quote='"', escape='"',
             columns={{{columns}}})"""
+
+
+def _is_utf8(encoding: str) -> bool:
+    try:
+        return codecs.lookup(encoding).name.startswith("utf-8")
+    except LookupError:
+        raise ValueError(f"Unknown encoding {encoding!r}. Try cp1252 or utf-16.") from None
 
 
 def _is_compressed(path: Path) -> bool:
