@@ -10,7 +10,7 @@ import argparse
 import sys
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,15 +23,15 @@ BINS = 20
 SIGNIFICANCE = 0.01  # for a whole problem, shared among its parameters
 
 
-def line(x, intercept, slope):
+def line(x: Any, intercept: Any, slope: Any) -> Any:
     return intercept + slope * x
 
 
-def binding(ligand, bmax, kd):
+def binding(ligand: Any, bmax: Any, kd: Any) -> Any:
     return bmax * ligand / (kd + ligand)
 
 
-def hill(dose, e0, einf, ec50, slope):
+def hill(dose: Any, e0: Any, einf: Any, ec50: Any, slope: Any) -> Any:
     return e0 + (einf - e0) / (1 + (ec50 / dose) ** slope)
 
 
@@ -86,7 +86,7 @@ PROBLEMS = {
 }
 
 
-def simulate(problem, count, seed):
+def simulate(problem: Problem, count: int, seed: int) -> tuple[dict, np.ndarray, np.ndarray]:
     """True parameters by name, the data, and which points are outliers."""
     keys = jax.random.split(jax.random.key(seed), len(problem.priors))
     truth = {
@@ -102,14 +102,14 @@ def simulate(problem, count, seed):
     return truth, y + random.normal(0, truth.get("noise", problem.sigma), shape), outlier
 
 
-def uniformity(truth, draws):
+def uniformity(truth: np.ndarray, draws: np.ndarray) -> float:
     """The p-value of the ranks' histogram, among draws thinned until they are independent."""
     thinned = draws[:, np.linspace(0, draws.shape[1] - 1, 5 * BINS - 1).astype(int)]
     ranks = (thinned < truth).sum(1)
     return stats.chisquare(np.bincount(ranks // 5, minlength=BINS)).pvalue
 
 
-def calibrate(problem, count, seed, **options):
+def calibrate(problem: Problem, count: int, seed: int, **options: Any) -> tuple:
     """The posterior, each parameter's p-value and 90% coverage, and the true outlier labels."""
     truth, y, outlier = simulate(problem, count, seed)
     with warnings.catch_warnings():
@@ -125,7 +125,7 @@ def calibrate(problem, count, seed, **options):
     return posterior, p_values, coverage, outlier
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("problems", nargs="*", default=list(PROBLEMS), metavar="PROBLEM")
     parser.add_argument("--curves", type=int, default=2000)

@@ -11,6 +11,8 @@ come from one estimator. The baselines take the first curves only, since they ar
 import argparse
 import time
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +35,7 @@ PRIORS = {
 }
 
 
-def simulate(count):
+def simulate(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Lines on the scale of Hogg's table."""
     random, shape = np.random.default_rng(0), (count, POINTS)
     x, sigma = random.uniform(0, 300, shape), random.uniform(10, 40, shape)
@@ -42,41 +44,41 @@ def simulate(count):
     return x, y + random.normal(0, sigma), sigma
 
 
-def numpyro_model(x, y, sigma):
+def numpyro_model(x: Any, y: Any, sigma: Any) -> None:
     intercept, slope, fraction, mean, log_variance = map(numpyro.sample, PRIORS, PRIORS.values())
     near = dist.Normal(intercept + slope * x, sigma).log_prob(y) + jnp.log1p(-fraction)
     far = dist.Normal(mean, jnp.sqrt(jnp.exp(log_variance) + sigma**2)).log_prob(y)
     numpyro.factor("y", jnp.logaddexp(near, far + jnp.log(fraction)).sum())
 
 
-def sample_one(key, *curve):
+def sample_one(key: Any, *curve: Any) -> dict[str, Any]:
     mcmc = MCMC(NUTS(numpyro_model), num_warmup=WARMUP, num_samples=DRAWS, progress_bar=False)
     mcmc.run(key, *curve)
     return mcmc.get_samples(group_by_chain=True)
 
 
-def looped(*arguments):
+def looped(*arguments: Any) -> dict[str, np.ndarray]:
     found = [sample_one(*each) for each in zip(*arguments, strict=True)]
     return jax.tree.map(lambda *draws: np.stack(draws), *found)
 
 
-def timed(function, *arguments):
+def timed(function: Callable, *arguments: Any) -> tuple[Any, float]:
     started = time.perf_counter()
     result = jax.block_until_ready(function(*arguments))
     return result, time.perf_counter() - started
 
 
-def effective_draws(samples):
+def effective_draws(samples: dict[str, Any]) -> float:
     """The sum over curves, of the worst model parameter's. Each is ``(curves, chains, draws)``."""
     each = [effective_sample_size(np.moveaxis(samples[n], 0, -1)) for n in ("intercept", "slope")]
     return np.nansum(np.clip(np.min(each, axis=0), 0, None))
 
 
-def speed(arguments):
+def speed(arguments: argparse.Namespace) -> None:
     jax.config.update("jax_enable_x64", True)
     data, keys = simulate(arguments.curves), jax.random.split(jax.random.key(0), arguments.curves)
 
-    def ours():
+    def ours() -> Any:
         return jaxfit.fit_mixture(jaxfit.models.line, *data, priors=PRIORS)
 
     _, cold = timed(ours)
@@ -103,11 +105,11 @@ def speed(arguments):
         print(f"{name:16}  {count:6}  {1e3 * each:8.1f}  {total / count:9.0f}  {rates}")
 
 
-def svi(arguments):
+def svi(arguments: argparse.Namespace) -> None:
     data, found = simulate(arguments.curves), {}
     for method in "auto", "svi":
 
-        def run(method=method):
+        def run(method: str = method) -> Any:
             return jaxfit.fit_mixture(jaxfit.models.line, *data, method=method)
 
         run()
@@ -123,7 +125,7 @@ def svi(arguments):
     print(f"outlier probabilities differ by {np.quantile(miss, [0.5, 0.99]).round(3)} (50%, 99%)")
 
 
-def sarcoma(arguments):
+def sarcoma(arguments: argparse.Namespace) -> None:
     bounds = {"e0": (0, 2), "einf": (0, 2), "ec50": (1e-3, 1e6), "slope": (0.2, 10)}
     options = {"x": "dose_nM", "y": "viability", "by": "name", "mixture": True}
     options["bounds"] = bounds if arguments.bounded else None
@@ -138,7 +140,7 @@ def sarcoma(arguments):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     parsers = {

@@ -149,9 +149,9 @@ class FitResult(Fits):
     @cached_property
     def _with_group_totals(self) -> Self:
         """A curve of a global fit keeps its group's statistics when parted from the others."""
-        from jaxfit.inference.refits import GROUP_TOTALS, whole_group
+        from jaxfit.inference.groups import totals_to_remember
 
-        totals = {f"group_{name}": whole_group(self, name) for name in GROUP_TOTALS}
+        totals = totals_to_remember(self)
         totals |= {name: getattr(self, name).reshape(-1) for name in ("aic", "bic")}
         return replace(self, remembered={**self.remembered, **totals})
 

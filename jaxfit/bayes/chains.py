@@ -4,7 +4,7 @@ A curve's chains pool what they learn in warm-up, so it is short. Between transi
 may jump to another of the curve's modes, which gives the modes their right weights.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,31 +15,15 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.util import ParamInfo
 
-from jaxfit.batch.layout import Demands
-from jaxfit.bayes.density import Structure
-from jaxfit.bayes.target import DEMANDS, Frame, Lane, Target
+from jaxfit.bayes.sampler import Draws, Effort, Sampler
+from jaxfit.bayes.target import Frame, Lane, Target
 from jaxfit.core import lapack
-from jaxfit.core.setup import Chunk, Function
-from jaxfit.core.sums import Tiling, add_up
+from jaxfit.core.sums import add_up
 
 _WINDOWS = 20, 40, 80, 30  # of warm-up, in draws; the last one tunes the step size alone
 _JITTER = 0.5  # the step size varies by up to e to this power, which breaks up periodic orbits
 _STRIDE = 2.0  # of a jump, in standard deviations
 _TREE_DEPTH = 6
-
-
-class Effort(NamedTuple):
-    """Numbers that can change without compiling again."""
-
-    steps: Any  # leapfrog steps in a transition of HMC
-    thinning: Any  # transitions per draw, in warm-up too
-    acceptance: Any  # the rate that the step size is tuned for
-
-
-class Draws(NamedTuple):
-    values: Any  # (D, chains, draws, C)
-    divergences: Any
-    efficiency: Any = None  # of an approximation, as a proposal for importance sampling
 
 
 class _Dice(NamedTuple):
@@ -66,24 +50,15 @@ class _Tuning(NamedTuple):
     dice: _Dice
 
 
-class Chains(NamedTuple):
-    """The kernel. Its ``common`` argument is the user's priors, a seed and an ``Effort``."""
-
-    structure: Structure
-    chains: int
-    draws: int
+@dataclass(frozen=True)
+class Chains(Sampler):
     algorithm: str  # "HMC" or "NUTS"
-    demands: Demands = DEMANDS
 
-    def __call__(
-        self, function: Function, tiling: Tiling, constants: Sequence, common: tuple, chunk: Chunk
+    def sample(
+        self, target: Target, frame: Frame, start: Array, keys: Array, effort: Effort
     ) -> tuple[Draws, Array]:
-        priors, seed, effort = common
-        target = Target.of(self.structure, self.chains, function, tiling, constants, priors, chunk)
-        frame = target.first_frame()
-        position = target.first_positions(frame)
-        dice = jax.vmap(partial(_Dice.throw, size=position.shape[1]))(target.keys(seed))
-        tuning = _Tuning(frame, position, jnp.full(chunk.length.shape, -1.0), dice)
+        dice = jax.vmap(partial(_Dice.throw, size=start.shape[1]))(keys)
+        tuning = _Tuning(frame, start, jnp.full(len(frame.origin), -1.0), dice)
         lengths = jnp.array([*_WINDOWS, self.draws])
 
         # Warm-up and sampling are turns of one loop, so that the transition is compiled once.
@@ -93,15 +68,12 @@ class Chains(NamedTuple):
                 target, effort, lengths[index], adapting, *last[:2]
             )
             learn = partial(_reframe, target, path[: max(_WINDOWS)], lengths[index])
-            return (
-                lax.cond(index < len(_WINDOWS) - 1, learn, lambda t: t, tuning),
-                path,
-                divergences,
-            )
+            tuning = lax.cond(index < len(_WINDOWS) - 1, learn, lambda t: t, tuning)
+            return tuning, path, divergences
 
-        path = jnp.zeros((max(*_WINDOWS, self.draws), *position.shape))
-        start = tuning, path, jnp.zeros(len(position))
-        tuning, path, divergences = lax.fori_loop(0, len(lengths), window, start)
+        path = jnp.zeros((max(*_WINDOWS, self.draws), *start.shape))
+        first = tuning, path, jnp.zeros(len(start))
+        tuning, path, divergences = lax.fori_loop(0, len(lengths), window, first)
         values, probability = target.report(tuning.frame, path[: self.draws])
         return Draws(values, target.by_chain(divergences).sum(1)), probability
 

@@ -1,15 +1,17 @@
 """Pictures of a posterior: its data by outlier probability, and a corner plot."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxfit.bayes.bands import curve_quantiles, tails
+from jaxfit.inference.wording import label_of
 from jaxfit.messages import require, unknown
 from jaxfit.plot.axis import Axis
-from jaxfit.plot.style import Style
+from jaxfit.plot.style import FIT, VERBATIM, Style
 
 if TYPE_CHECKING:
     from jaxfit.bayes.posterior import Posterior
@@ -18,13 +20,14 @@ pyplot = require("matplotlib.pyplot", "plot")
 
 _GALLERY = 12  # the most curves of a batch that are shown
 _COLUMNS = 4
-_COLOUR = "tab:blue"
 
 
 def plot(posterior: "Posterior", ax: Any = None) -> Any:
     count = min(prod(posterior.shape), _GALLERY)
-    if not count or (ax is not None and count > 1):
-        raise ValueError("Choose one curve to plot, as in posterior[0].plot().")
+    if not count:
+        raise ValueError("There are no curves to plot.")
+    if ax is not None and count > 1:
+        raise ValueError("ax takes one curve, such as posterior[0].")
     axes = [ax]
     if ax is None:
         columns = min(count, _COLUMNS)
@@ -38,8 +41,8 @@ def plot(posterior: "Posterior", ax: Any = None) -> Any:
         index = np.unravel_index(number, posterior.shape)
         single = posterior[index]
         dots = _panel(single, panel)
-        label = single.keys.to_pylist()[0].values() if single.keys else index
-        panel.set_title(", ".join([*map(str, label), *([] if single.ok else ["not ok"])]))
+        label = label_of(replace(single.plain, keys=single.keys)) or ", ".join(map(str, index))
+        panel.set_title(", ".join(filter(None, [label, "" if single.ok else "not ok"])), **VERBATIM)
     figure = axes[0].figure
     figure.colorbar(dots, ax=axes, label="outlier probability")
     return figure
@@ -64,12 +67,12 @@ def corner(posterior: "Posterior", names: Sequence[str] | None = None) -> Any:
             ax.remove()
             continue
         if column == row:
-            ax.hist(draws[row], 40, range=ranges[row], histtype="step", color=_COLOUR)
+            ax.hist(draws[row], 40, range=ranges[row], histtype="step", color=FIT)
             for value in np.quantile(draws[row], [0.16, 0.5, 0.84]):
                 ax.axvline(value, color="0.5", linestyle=":")
             ax.set_yticks([])
         else:
-            ax.plot(draws[column], draws[row], ".", color=_COLOUR, markersize=2, alpha=0.25)
+            ax.plot(draws[column], draws[row], ".", color=FIT, markersize=2, alpha=0.25)
             ax.set(ylim=ranges[row], ylabel=names[row] if column == 0 else None)
             ax.tick_params(labelleft=column == 0)
         ax.set(xlim=ranges[column], xlabel=names[column] if row == size - 1 else None)
@@ -93,8 +96,8 @@ def _panel(single: "Posterior", ax: Any) -> Any:
         else:
             along = axis.grid(x)
             middle, low, high = curve_quantiles(single, along, shares)
-        ax.fill_between(along, low, high, color=_COLOUR, alpha=0.25, linewidth=0)
-        ax.plot(along, middle, color=_COLOUR)
+        ax.fill_between(along, low, high, color=FIT, alpha=0.25, linewidth=0)
+        ax.plot(along, middle, color=FIT)
     if "sigma" in columns:
         ax.errorbar(x, y, abs(columns["sigma"][present]), fmt="none", ecolor="0.6", zorder=2)
     shade = np.ravel(single.outlier_probability)[present]

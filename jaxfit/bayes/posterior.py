@@ -9,13 +9,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxfit.bayes.bands import band, curve_quantiles, tails
+from jaxfit.bayes.bands import curve_quantiles, tails
 from jaxfit.bayes.density import Structure
 from jaxfit.bayes.diagnostics import LEVELS
 from jaxfit.bayes.sampling import SAMPLERS, Record
 from jaxfit.fits import Fits
 from jaxfit.inference.explain import explain
-from jaxfit.inference.tables import with_keys
+from jaxfit.inference.tables import estimate_columns, status_column, with_keys
 from jaxfit.messages import require
 from jaxfit.status import Status, count_statuses
 
@@ -128,8 +128,9 @@ class Posterior:
         self, x: Any = None, level: float = 0.95, kind: str = "confidence", *, sigma: Any = None
     ) -> tuple[Any, Any]:
         """``(low, high)`` at ``x`` or at the data: for the curve, or with ``kind="prediction"``
-        for a new point that is not an outlier. Its ``sigma`` is by default a typical one."""
-        return band(self, x, level, kind, sigma)
+        for a new point that is not an outlier. ``sigma`` is as for ``FitResult.band``."""
+        low, high = curve_quantiles(self, x, tails(level), kind, sigma)
+        return low, high
 
     def plot(self, ax: Any = None) -> Any:
         """A Matplotlib figure of the data, shaded by outlier probability, and the model's band."""
@@ -145,18 +146,16 @@ class Posterior:
 
     def to_arrow(self) -> Any:
         """A ``pyarrow.Table`` with a row per curve. ``r_hat`` and ``ess`` are the worst ones."""
-        summary, columns = self.record.summary, []
-        for name, quantiles, stderr in zip(self.names, *summary[:2], strict=True):
-            columns += [(name, quantiles[0]), (f"{name}_err", stderr)]
-        statuses = np.array([status.name.lower() for status in Status])
-        columns += [
+        summary = self.record.summary
+        columns = [
+            *estimate_columns(self.params, self.stderr),
             ("n_points", np.ravel(self.n_points)),
             ("n_outliers", self.record.n_outliers),
             ("r_hat", np.fmax.reduce(summary.r_hat)),
             ("ess", np.fmin.reduce(summary.ess)),
             ("divergences", self.record.divergences),
             ("ok", np.ravel(self.ok)),
-            ("status", statuses[self.record.status]),
+            ("status", status_column(self.record.status)),
         ]
         return with_keys(columns, self.keys, self.plain.coords)
 

@@ -1,9 +1,9 @@
 """Samples a batch in blocks: cheaply at first, and with more care where the diagnostics fail."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -15,19 +15,21 @@ from jaxfit.batch.curves import Curves
 from jaxfit.batch.job import Job
 from jaxfit.batch.progress import progress_bar
 from jaxfit.batch.strategy import solve
-from jaxfit.bayes.chains import Chains, Draws, Effort
+from jaxfit.bayes.chains import Chains
 from jaxfit.bayes.diagnostics import QUANTILES, Summary, summarize
 from jaxfit.bayes.priors import make_brief
 from jaxfit.bayes.request import Request, Sampling
+from jaxfit.bayes.sampler import Draws, Effort
 from jaxfit.bayes.target import Brief
 from jaxfit.bayes.variational import Variational
 from jaxfit.fits import Fits
+from jaxfit.inference.blocks import in_blocks
 from jaxfit.status import Status
 
-MOST_R_HAT = 1.05
-LEAST_ESS = 50  # for each chain
-MOST_DIVERGENCES = 0.01  # as a share of the transitions
-KEPT_BYTES = 2**30
+_MOST_R_HAT = 1.05
+_LEAST_ESS = 50  # for each chain
+_MOST_DIVERGENCES = 0.01  # as a share of the transitions
+_KEPT_BYTES = 2**30
 _BLOCK_DRAWS = 2**21
 _BLOCK_POINTS = 2**16
 
@@ -69,7 +71,7 @@ def sample(request: Request, sampling: Sampling, first: int) -> tuple[Fits, Samp
     pending = pending[np.argsort(-lengths[pending], kind="stable")]
     for rung, (algorithm, effort) in enumerate(_LADDERS[sampling.method]):
         shape = request.structure, sampling.chains, sampling.draws
-        kernel: Any = Variational(*shape) if algorithm == "SVI" else Chains(*shape, algorithm)
+        kernel = Variational(*shape) if algorithm == "SVI" else Chains(*shape, algorithm)
         seed = np.random.SeedSequence([job.options.seed, rung]).generate_state(2)
         common = request.priors, seed, Effort(*map(np.asarray, effort))
         with progress_bar(job.options.progress and len(pending) > 0, len(pending)) as advance:
@@ -112,20 +114,19 @@ def _blank(request: Request, plain: Fits, sampling: Sampling, points: int) -> Sa
     divergences, sampler = np.zeros((2, count), int)
     record = Record(summary, status, divergences, sampler, np.full(count, np.nan))
     shape = len(structure.free), count, sampling.chains, sampling.draws
-    keep = (
-        8 * np.prod(shape) <= KEPT_BYTES if sampling.keep_samples is None else sampling.keep_samples
-    )
+    keep = sampling.keep_samples
+    if keep is None:
+        keep = 8 * prod(shape) <= _KEPT_BYTES
     return Sampled(record, np.full(shape, np.nan) if keep else None, np.full(points, np.nan))
 
 
-def _blocks(rows: np.ndarray, lengths: np.ndarray, sampling: Sampling) -> Iterator[np.ndarray]:
+def _blocks(rows: np.ndarray, lengths: np.ndarray, sampling: Sampling) -> list[np.ndarray]:
     """As many curves at a time as keep their draws, and their search, in bounded memory."""
     room = 8 if layout.machine().accelerated else 1
     cost = np.maximum(
         sampling.chains * sampling.draws / _BLOCK_DRAWS, lengths[rows] / _BLOCK_POINTS
     )
-    block = (np.cumsum(cost) - cost) // room
-    yield from np.split(rows, np.flatnonzero(np.diff(block)) + 1) if len(rows) else ()
+    return in_blocks(rows, cost, room)
 
 
 def _assess(
@@ -143,12 +144,12 @@ def _assess(
         for index, value in enumerate(brief.modes[0])
     ]
     summary = Summary(*map(np.array, zip(*rows, strict=True)))
-    least_ess = min(LEAST_ESS, length / 5) * chains
+    least_ess = min(_LEAST_ESS, length / 5) * chains
     if draws.efficiency is not None:
         summary.ess[list(free)] = draws.efficiency * chains * length
-    mixed = (summary.r_hat < MOST_R_HAT) & (summary.ess >= least_ess) | (brief.low == brief.high)
+    mixed = (summary.r_hat < _MOST_R_HAT) & (summary.ess >= least_ess) | (brief.low == brief.high)
     status = np.where(mixed[list(free)].all(0), Status.CONVERGED, Status.MAX_ITERATIONS)
-    status[draws.divergences > MOST_DIVERGENCES * chains * length * thinning] = Status.STALLED
+    status[draws.divergences > _MOST_DIVERGENCES * chains * length * thinning] = Status.STALLED
     record = Record(summary, status, draws.divergences, 0 * status, curves.total(probability))
     return Sampled(record, values, probability)
 

@@ -17,8 +17,8 @@ from jaxfit.batch.starting import first_starts, scattered_starts, with_solution
 from jaxfit.batch.strategy import solve
 from jaxfit.fits import Fits
 
-CANDIDATES = 24
-MODES = 4
+_CANDIDATES = 24
+_MODES = 4
 _ROUNDS = 3
 _ITERATIONS = 15
 _FRACTION = 0.15  # of outliers, as far as the search is concerned
@@ -48,7 +48,7 @@ class _Verdict(NamedTuple):
 def search(job: Job, plain: Fits, outliers: bool, log_prior: Callable) -> Found:
     """``job`` is ragged, with a sigma and no absent point. ``plain`` is its least-squares fit."""
     count = len(job.curves)
-    many = job.take(np.tile(np.arange(count), CANDIDATES))
+    many = job.take(np.tile(np.arange(count), _CANDIDATES))
     subsets = _weighted(many, _subsets(job))
     values, handicap = _starts(job, plain, subsets)
 
@@ -58,8 +58,8 @@ def search(job: Job, plain: Fits, outliers: bool, log_prior: Callable) -> Found:
         verdict = _judge(many, values, verdict, outliers)
         weighted = _reweighted(many, verdict.inlier, verdict.noise)
     assert verdict is not None
-    verdict = _Verdict(*(part.reshape(CANDIDATES, -1) for part in verdict))
-    values = values.reshape(len(values), CANDIDATES, count)
+    verdict = _Verdict(*(part.reshape(_CANDIDATES, -1) for part in verdict))
+    values = values.reshape(len(values), _CANDIDATES, count)
     chosen = _distinct(
         job.curves, verdict._replace(score=verdict.score + log_prior(values) - handicap)
     )
@@ -86,24 +86,24 @@ def _starts(job: Job, plain: Fits, subsets: Job) -> tuple[np.ndarray, np.ndarray
     The last kind has a handicap, so that a mirror image (of a width, say) does not win a tie.
     """
     size, count = plain.values.shape
-    guesses = first_starts(subsets).reshape(-1, size, CANDIDATES, count)
-    scattered = scattered_starts(job, plain.values, plain.solution, CANDIDATES // 3)
+    guesses = first_starts(subsets).reshape(-1, size, _CANDIDATES, count)
+    scattered = scattered_starts(job, plain.values, plain.solution, _CANDIDATES // 3)
     starts = [
         (plain.values, guesses[turn // 3 % len(guesses), :, turn], scattered[turn // 3])[turn % 3]
-        for turn in range(CANDIDATES)
+        for turn in range(_CANDIDATES)
     ]
-    return np.hstack(starts), 0.5 * (np.arange(CANDIDATES)[:, None] % 3 == 2)
+    return np.hstack(starts), 0.5 * (np.arange(_CANDIDATES)[:, None] % 3 == 2)
 
 
 def _subsets(job: Job) -> np.ndarray:
     """Flat weights. The first subset is whole, and the others hold from P + 1 points up to half."""
     curves, smallest = job.curves, len(job.setup.free) + 1
-    kept = np.ones((CANDIDATES, curves.offsets[-1]), bool)
+    kept = np.ones((_CANDIDATES, curves.offsets[-1]), bool)
     for length in np.unique(curves.lengths):
         # Curves of one length get the same subsets, so that none depends on its neighbours.
         random = np.random.default_rng([job.options.seed, length])
-        ranks = random.permuted(np.tile(np.arange(length), (CANDIDATES - 1, 1)), axis=1)
-        sizes = np.geomspace(smallest, max(length / 2, smallest), CANDIDATES - 1).round()
+        ranks = random.permuted(np.tile(np.arange(length), (_CANDIDATES - 1, 1)), axis=1)
+        sizes = np.geomspace(smallest, max(length / 2, smallest), _CANDIDATES - 1).round()
         alike = np.flatnonzero(curves.lengths == length)
         kept[1:, curves.points_of(alike)] = np.tile(ranks < sizes[:, None], len(alike))
     return np.where(kept.ravel(), 1, 1 / _IGNORED)
@@ -165,7 +165,7 @@ def _distinct(curves: Curves, verdict: _Verdict) -> np.ndarray:
     score = np.where(np.isnan(verdict.score), -np.inf, verdict.score)
     score = np.where(score >= score.max(0) - _HOPELESS, score, -np.inf)
     chosen = [score.argmax(0)]
-    while len(chosen) < MODES:
+    while len(chosen) < _MODES:
         last = verdict.misfit[np.repeat(chosen[-1], curves.lengths), point]
         distance = np.add.reduceat((verdict.misfit - last) ** 2, curves.offsets[:-1], axis=1)
         score = np.where(

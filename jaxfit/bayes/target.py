@@ -17,7 +17,6 @@ from jax.scipy.linalg import block_diag, solve_triangular
 from numpyro.handlers import block
 from numpyro.infer.util import log_density
 
-from jaxfit.batch.layout import Demands
 from jaxfit.bayes.coordinates import bounded, from_parameters, to_parameters, unbounded
 from jaxfit.bayes.density import NOISE, Curve, Density, Structure
 from jaxfit.core import lapack
@@ -25,8 +24,6 @@ from jaxfit.core.objectives import Squares
 from jaxfit.core.setup import Chunk, Function
 from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load
-
-DEMANDS = Demands(heavy=True, depth=64)  # the depth keeps a call's draws to a few megabytes
 
 
 class Brief(NamedTuple):
@@ -125,8 +122,8 @@ class Target:
     def keys(self, seed: Array) -> Array:
         """A random key for each lane, which does not depend on the curve's neighbours."""
         root = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        split = lambda stream: jax.random.split(jax.random.fold_in(root, stream), self.chains)  # noqa: E731
-        return jax.vmap(split)(self.streams).ravel()
+        by_curve = jax.vmap(partial(jax.random.fold_in, root))(self.streams)
+        return jax.vmap(partial(jax.random.split, num=self.chains))(by_curve).ravel()
 
     def first_positions(self, frame: Frame) -> Array:
         """The chains take the modes in turn."""
@@ -137,9 +134,7 @@ class Target:
         """The frame that the curvature at the best start gives."""
         rows = jax.vmap(self._curvature_rows)(self.curves)
         # QR does not square the condition number. Reversing the columns makes R⁻¹ lower-triangular.
-        root = lapack.for_each(lambda each: jnp.linalg.qr(each[:, ::-1], mode="r"), rows)[
-            :, ::-1, ::-1
-        ]
+        root = lapack.for_each(lambda a: jnp.linalg.qr(a[:, ::-1], mode="r")[::-1, ::-1], rows)
         identity = jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape)
         linear = np.isin(np.arange(root.shape[-1]), self.density.structure.linear)
         root = jnp.where(linear[:, None], identity, root)  # these are in units of their errors

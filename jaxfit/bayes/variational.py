@@ -4,9 +4,7 @@ Each of a curve's chains becomes a run from one of its modes. The runs that do a
 best give the draws, so R-hat shows when they disagree.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +14,9 @@ import optax
 from jax import Array, lax
 from numpyro.infer import SVI, Trace_ELBO
 
-from jaxfit.batch.layout import Demands
-from jaxfit.bayes.chains import Draws
-from jaxfit.bayes.density import Structure
-from jaxfit.bayes.target import DEMANDS, Lane, Target
-from jaxfit.core.setup import Chunk, Function
-from jaxfit.core.sums import Tiling, add_up
+from jaxfit.bayes.sampler import Draws, Effort, Sampler
+from jaxfit.bayes.target import Frame, Lane, Target
+from jaxfit.core.sums import add_up
 
 _STEPS = 250
 _RATE = 0.1
@@ -29,24 +24,13 @@ _TRIALS = 64  # draws by which each run is judged
 _COMPETITIVE = 2  # how far below the best evidence a run still gives draws
 
 
-class Variational(NamedTuple):
-    """The kernel. It takes what ``Chains`` does."""
-
-    structure: Structure
-    chains: int
-    draws: int
-    demands: Demands = DEMANDS
-
-    def __call__(
-        self, function: Function, tiling: Tiling, constants: Sequence, common: tuple, chunk: Chunk
+class Variational(Sampler):
+    def sample(
+        self, target: Target, frame: Frame, start: Array, keys: Array, effort: Effort
     ) -> tuple[Draws, Array]:
-        priors, seed, _ = common
-        target = Target.of(self.structure, self.chains, function, tiling, constants, priors, chunk)
-        frame = target.first_frame()
-        start = target.first_positions(frame)
-        keys = jax.vmap(jax.random.split, out_axes=1)(target.keys(seed))
+        fit_keys, draw_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         fit = target.over_lanes(lambda lane, arguments: _fit(target, lane, *arguments))
-        mean, factor, log_weights = fit(target.lanes(frame), (start, keys[0]))
+        mean, factor, log_weights = fit(target.lanes(frame), (start, fit_keys))
 
         log_weights = target.by_chain(jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights))
         evidence = jax.nn.logsumexp(log_weights, 2)
@@ -54,7 +38,7 @@ class Variational(NamedTuple):
         run = jnp.where(competitive, jnp.arange(self.chains), evidence.argmax(1, keepdims=True))
         lane = (run + self.chains * jnp.arange(len(run))[:, None]).ravel()
 
-        noise = jax.vmap(partial(jax.random.normal, shape=(self.draws, start.shape[1])))(keys[1])
+        noise = jax.vmap(partial(jax.random.normal, shape=(self.draws, start.shape[1])))(draw_keys)
         positions = mean[lane] + jnp.einsum("lij,ltj->tli", factor[lane], noise)
         values, probability = target.report(frame, positions)
         efficiency = jnp.exp(2 * evidence - jax.nn.logsumexp(2 * log_weights, 2)) / _TRIALS

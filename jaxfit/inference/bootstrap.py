@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxfit.batch.job import Job
 from jaxfit.batch.strategy import solve
-from jaxfit.core.families import Binomial, Gamma, Poisson
-from jaxfit.core.losses import Robust
 from jaxfit.fits import Fits
+from jaxfit.inference.blocks import blocks
 from jaxfit.inference.derive import Quantity, evaluate
 from jaxfit.inference.noise import tail_of, wald_reach
-from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
+from jaxfit.inference.refits import copies, estimates, reported, settled
+from jaxfit.inference.simulate import simulate
 from jaxfit.inference.wald import Limits, log_scaled, shifted
 
 _BLOCK = 2**21  # simulated points at a time
@@ -62,57 +61,12 @@ def _refits(fits: Fits, samples: int, random: np.random.Generator) -> Fits:
         again = copies(job, rows, copy)
         columns = dict(again.curves.columns)
         with np.errstate(all="ignore"):
-            for name, drawn in _simulate(fits, job, count, random).items():
+            for name, drawn in simulate(fits, job, count, random).items():
                 columns[name] = drawn.reshape(columns["y"].shape)
         outcome, start = solve(replace(again, curves=replace(again.curves, columns=columns)))
         request = job.source, setup, job.absolute, rows.shape
         parts.append(Fits(*request, outcome.solution, start, groups=None, kept=None, snapshot=None))
     return Fits.concatenate(parts) if parts[1:] else parts[0]
-
-
-def _simulate(
-    fits: Fits, job: Job, count: int, random: np.random.Generator
-) -> dict[str, np.ndarray]:
-    """New columns, shaped ``(count, all points)``, drawn from the fit and its noise model."""
-    curves, objective = job.curves, job.setup.objective
-    columns, present = curves.flat(), curves.present()
-    bare = {name: curves.columns[name] for name in curves.columns.keys() & {"x", "y", "offset"}}
-    mean = np.where(present, fits.mean_at(replace(curves, columns=bare)), np.nan)
-    dispersion = np.repeat(fits.solution.dispersion, curves.lengths)
-    size = count, len(mean)
-
-    if isinstance(objective, Robust):
-        # A loss describes no distribution, so each residual keeps its size and takes a random sign.
-        return {"y": mean + (columns["y"] - mean) * random.choice([-1.0, 1.0], size)}
-    if isinstance(objective, Poisson | Binomial | Gamma):
-        valid = (mean < 1e18) & (dispersion < np.inf)
-        mean = np.where(valid, np.clip(mean, *objective.domain), 0)
-        y: np.ndarray
-        if isinstance(objective, Poisson):
-            y = random.poisson(mean, size)
-        elif isinstance(objective, Binomial):
-            trials = np.where(valid, columns.get("trials", 1), 0)
-            y = random.binomial(np.floor(trials).astype(np.int64), mean, size)
-        else:
-            shape = 1 / np.where(valid, np.maximum(dispersion, 1e-30), 1)
-            y = random.gamma(shape, mean / shape, size)
-        return {"y": np.where(valid, y, np.nan)}
-
-    noise, drawn, unit = random.standard_normal(size), {}, np.sqrt(dispersion)
-    if "y_cov" in columns:
-        keep = present.reshape(len(curves), -1)
-        both = keep[:, :, None] & keep[:, None, :]
-        factor = np.linalg.cholesky(np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1])))
-        noise = (factor @ noise.T.reshape(*keep.shape, count)).reshape(-1, count).T
-    if "x_sigma" in columns:
-        across, correlation = random.standard_normal(size), columns.get("xy_corr", 0)
-        drawn["x"] = columns["x"] + unit * columns["x_sigma"] * across
-        noise = correlation * across + np.sqrt(1 - correlation**2) * noise
-    has_scatter = "scatter" in objective.nuisance
-    noise *= unit * columns.get("sigma", 0 if has_scatter else 1)
-    if has_scatter:
-        noise += np.repeat(np.sqrt(fits.values[-1]), curves.lengths) * random.standard_normal(size)
-    return drawn | {"y": mean + noise}
 
 
 def _studentised(value: np.ndarray, error: np.ndarray, truth: np.ndarray, log: bool) -> np.ndarray:

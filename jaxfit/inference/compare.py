@@ -11,10 +11,17 @@ from jaxfit.core.losses import Robust
 from jaxfit.core.objectives import Squares
 from jaxfit.core.orthogonal import Scatter
 from jaxfit.fits import Fits
-from jaxfit.inference.likelihood import group_total, information_criterion, nested_p_value
+from jaxfit.inference.groups import group_labels, group_total, in_split_group
+from jaxfit.inference.likelihood import information_criterion, nested_p_value
 from jaxfit.inference.record import Record
-from jaxfit.inference.refits import has_solution, in_split_group, obstacle, settled
-from jaxfit.inference.summary import describe_method
+from jaxfit.inference.refits import obstacle, settled
+from jaxfit.inference.traits import (
+    estimates_dispersion,
+    fits_scatter,
+    has_solution,
+    is_robust,
+)
+from jaxfit.inference.wording import describe_method
 
 _DATA = "y", "sigma", "trials", "x_sigma", "xy_corr"
 
@@ -64,7 +71,7 @@ def compare(a: Fits, b: Fits) -> Comparison:
     """
     _check_alike(a, b)
     comparable = has_solution(a) & has_solution(b) & _same_points(a, b)
-    if isinstance(a.setup.objective, Robust):
+    if is_robust(a):
         a, b = _at_one_scale(a, b)
     if a.groups is not None or b.groups is not None:
         labels = _common_groups(a, b)
@@ -77,7 +84,7 @@ def compare(a: Fits, b: Fits) -> Comparison:
         first, second = information_criterion(a, name), information_criterion(b, name)
         with np.errstate(invalid="ignore"):
             numbers |= {f"{name}_a": first, f"{name}_b": second, f"delta_{name}": second - first}
-    estimated = not a.absolute or isinstance(a.setup.objective, Robust)
+    estimated = estimates_dispersion(a)
     numbers |= _test(a, b, numbers["delta_aic"], estimated)
     numbers = {name: np.where(comparable, values, np.nan) for name, values in numbers.items()}
     return Comparison(a, "F" if estimated else "likelihood ratio", numbers)
@@ -88,17 +95,15 @@ def _test(a: Fits, b: Fits, delta_aic: np.ndarray, estimated: bool) -> dict[str,
     extra, dof = abs(added), np.minimum(a.solution.dof, b.solution.dof)
     dispersion = np.where(added > 0, b.solution.dispersion, a.solution.dispersion)
     # Only the full likelihood puts a cost with a scatter on the footing of one without.
-    scatters = [len(fits.model.names) in fits.setup.free for fits in (a, b)]
     if type(a.setup.objective) is not type(b.setup.objective) and not estimated:
         fall = 2 * added - delta_aic
     else:
         fall = group_total(a, a.solution.cost) - group_total(b, b.solution.cost)
-    gain = np.where(
-        (extra > 0) & (dispersion < np.inf), np.maximum(np.sign(added) * fall, 0), np.nan
-    )
+    testable = (extra > 0) & (dispersion < np.inf)
+    gain = np.where(testable, np.maximum(np.sign(added) * fall, 0), np.nan)
     p_value = nested_p_value(gain, extra, dispersion, dof, estimated)
     with np.errstate(all="ignore"):
-        if scatters[0] != scatters[1]:
+        if fits_scatter(a) != fits_scatter(b):
             # No scatter is the edge of its range: half of the fits that lack one end there.
             fewer = np.where(extra > 1, nested_p_value(gain, extra - 1, dispersion, dof, False), 0)
             p_value = np.where(gain <= 0, 1, (p_value + fewer) / 2)
@@ -170,8 +175,7 @@ def _at_one_scale(a: Fits, b: Fits) -> tuple[Fits, Fits]:
 
 def _common_groups(a: Fits, b: Fits) -> np.ndarray:
     """The groups of whichever fit has the larger ones."""
-    alone = np.arange(len(a.solution.cost))
-    sides = [alone if fits.groups is None else fits.groups for fits in (a, b)]
+    sides = group_labels(a), group_labels(b)
     for coarse, fine in sides, sides[::-1]:
         _, firsts, inverse = np.unique(fine, return_index=True, return_inverse=True)
         if (coarse == coarse[firsts][inverse]).all():
@@ -189,6 +193,5 @@ def _pooled(fits: Fits, labels: np.ndarray) -> Fits:
     dof = group_total(pooled, share).round()
     with np.errstate(all="ignore"):
         dispersion = group_total(pooled, np.where(share > 0, share * solution.dispersion, 0)) / dof
-    known = fits.absolute and not isinstance(fits.setup.objective, Robust)
-    dispersion = solution.dispersion if known else dispersion
+    dispersion = dispersion if estimates_dispersion(fits) else solution.dispersion
     return replace(pooled, solution=solution._replace(dof=dof, dispersion=dispersion))

@@ -17,8 +17,11 @@ from jaxfit.core.objectives import Squares
 from jaxfit.core.problem import Problem
 from jaxfit.core.setup import Chunk, Setup
 from jaxfit.fits import Fits
-from jaxfit.inference.refits import has_solution
 from jaxfit.inference.spread import Variance, scaled_error, spread_of
+from jaxfit.inference.traits import (
+    has_scatter,
+    has_solution,
+)
 from jaxfit.messages import unknown
 from jaxfit.models.base import Model
 
@@ -59,8 +62,7 @@ def read_quantities(
             raise TypeError(f"{name} must be a function of the parameters, not {wanted!r}.")
         own = isinstance(wanted, str)
         others = () if own else tuple((k, q.source.model.function) for k, q in found.items())
-        scatter = len(fits.names) > len(model.names)
-        formula = _Formula(model, scatter, name, wanted, others)
+        formula = _Formula(model, has_scatter(fits), name, wanted, others)
         wrapped = _own_model(formula) if own and model.built_in else formula.as_model()
         source = source_for(wrapped, (len(RANGE),), fits.source.dtype)
         source.for_length(1)  # now, while its closure holds what the caller meant

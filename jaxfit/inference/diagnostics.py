@@ -9,14 +9,19 @@ import numpy as np
 from scipy import special
 
 from jaxfit.core.families import Binomial
-from jaxfit.core.orthogonal import Scatter
 from jaxfit.fits import Fits
 from jaxfit.inference import patterns
+from jaxfit.inference.blocks import blocks
+from jaxfit.inference.groups import whole_group
 from jaxfit.inference.likelihood import flat_cost
 from jaxfit.inference.noise import noise_factor
 from jaxfit.inference.record import Record
-from jaxfit.inference.refits import blocks, whole_group
 from jaxfit.inference.residuals import leverages, misfits, pearson_residuals, positions
+from jaxfit.inference.traits import (
+    fits_scatter,
+    has_scatter,
+    shares_scatter,
+)
 from jaxfit.inference.wald import t_test
 
 _BLOCK = 2**19  # points worked on at a time
@@ -54,7 +59,7 @@ class Diagnostics(Record):
         fits, solution = self._fits, self._fits.solution
         flat = flat_cost(fits)
         with np.errstate(all="ignore"):
-            if isinstance(fits.setup.objective, Scatter):  # its cost is a log-likelihood
+            if has_scatter(fits):  # its cost is a log-likelihood
                 return fits.shaped(-np.expm1((solution.cost - flat) / solution.n_points))
             return fits.shaped(np.where(flat > 0, 1 - solution.cost / flat, np.nan))
 
@@ -107,12 +112,11 @@ class Diagnostics(Record):
     @cached_property
     def _coefficients(self) -> np.ndarray:
         """How many parameters of the mean were fitted, in each curve's group."""
-        fits, scatter = self._fits, len(self._fits.model.names)
+        fits = self._fits
         count = whole_group(fits, "n_points") - fits.solution.dof
-        if scatter not in fits.setup.free:
+        if not fits_scatter(fits):
             return count
-        is_shared = scatter in fits.setup.free[len(fits.setup.free) - fits.setup.shared :]
-        return count - (1 if is_shared or fits.groups is None else whole_group(fits, "curves"))
+        return count - (1 if shares_scatter(fits) else whole_group(fits, "curves"))
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -149,7 +153,7 @@ class Diagnostics(Record):
 def p_chi2(fits: Fits) -> np.ndarray:
     """Flat. NaN where chi2 tests nothing: the noise was fitted to it, or y is only 0 or 1."""
     objective, dof = fits.setup.objective, fits.solution.dof
-    testable = (dof > 0) & fits.absolute & (len(fits.model.names) not in fits.setup.free)
+    testable = (dof > 0) & fits.absolute & (not fits_scatter(fits))
     if isinstance(objective, Binomial) and fits.snapshot:
         curves = fits.job.curves
         testable &= curves.total(fits.used_points & (curves.flat().get("trials", 1) > 1)) > 0

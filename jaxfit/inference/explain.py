@@ -1,13 +1,13 @@
 """Why a curve is not ok, in words."""
 
-from math import prod
-
 import numpy as np
 
 from jaxfit.batch.evaluate import per_point
 from jaxfit.core.points import faults
 from jaxfit.fits import Fits
 from jaxfit.status import Status, warn_of_worst
+
+_NOT_FINITE = "starts where the model is not finite"
 
 
 def warn_with_example(fits: Fits) -> None:
@@ -16,21 +16,18 @@ def warn_with_example(fits: Fits) -> None:
 
 
 def explain(single: Fits) -> str:
-    """What happened to one curve, as the rest of a sentence."""
-    assert prod(single.shape) == 1
+    """What happened to one curve that is not ok, as the rest of a sentence."""
     match single.solution.status[0]:
         case Status.BAD_DATA:
-            return _bad_data(single)
+            return _bad_data(single) if single.snapshot else "has data that cannot be fitted"
         case Status.TOO_FEW_POINTS:
             return f"has {single.n_points} usable points for {len(single.setup.free)} parameters"
         case Status.NONFINITE:
-            return _nonfinite(single)
+            return _nonfinite(single) if single.snapshot else _NOT_FINITE
         case Status.OVERCLIPPED:
             return f"lost {single.n_clipped} points to clipping, and kept {single.n_points}"
         case Status.UNDETERMINED:
             return _undetermined(single)
-        case Status.CONVERGED:
-            return "converged"
     return f"stopped short of a minimum after {single.iterations} iterations"
 
 
@@ -57,7 +54,7 @@ def _nonfinite(single: Fits) -> str:
     values = per_point(single.source, curves, single.start[: len(single.model.names)])
     wrong = ~np.isfinite(values) & curves.present()
     if wrong.any():
-        return f"starts where the model is not finite, at {_points(wrong)}"
+        return f"{_NOT_FINITE}, at {_points(wrong)}"
     return "starts where the model overflows, or is outside the range that its family allows"
 
 
@@ -71,7 +68,7 @@ def _undetermined(single: Fits) -> str:
         if (name in model.scales and errors[name] > abs(single.params[name]))
         or (name in model.logarithmic and single.at_bound[name])
     ]
-    return f"does not determine {', '.join(loose)}"
+    return f"does not determine {', '.join(loose) or 'all of its parameters'}"
 
 
 def _points(flags: np.ndarray) -> str:

@@ -9,20 +9,17 @@ from jaxfit.batch.source import source_for
 from jaxfit.batch.strategy import solve
 from jaxfit.core.families import Binomial, Gamma, Poisson
 from jaxfit.core.losses import Robust
-from jaxfit.core.objectives import Correlated
-from jaxfit.core.orthogonal import Scatter
 from jaxfit.fits import Fits
+from jaxfit.inference.groups import group_total
+from jaxfit.inference.noise import covariance_of_used
+from jaxfit.inference.traits import (
+    estimates_dispersion,
+    fits_scatter,
+    has_scatter,
+    is_robust,
+    mean_indices,
+)
 from jaxfit.models import polynomial
-
-
-def group_total(fits: Fits, values: np.ndarray) -> np.ndarray:
-    """Each curve's value or, in a global fit, the sum over its group's fitted curves."""
-    if fits.groups is None:
-        return values
-    fitted = ~np.isnan(fits.solution.cost)
-    return np.where(
-        fitted, np.bincount(fits.groups, np.where(fitted, values, 0))[fits.groups], np.nan
-    )
 
 
 def information_criterion(fits: Fits, name: str) -> np.ndarray:
@@ -39,11 +36,10 @@ def p_flat(fits: Fits) -> np.ndarray:
     """The chance that noise about a constant would be fitted this much better than by one, flat."""
     if "p_flat" in fits.remembered:
         return fits.remembered["p_flat"]
-    solution, setup = fits.solution, fits.setup
-    flat = flat_cost(fits)
-    extra = max(sum(index < len(fits.model.names) for index in setup.free) - 1, 1)
-    estimated = not fits.absolute or isinstance(setup.objective, Robust)
-    return nested_p_value(flat - solution.cost, extra, solution.dispersion, solution.dof, estimated)
+    solution = fits.solution
+    gain, extra = flat_cost(fits) - solution.cost, max(len(mean_indices(fits)) - 1, 1)
+    estimated = estimates_dispersion(fits)
+    return nested_p_value(gain, extra, solution.dispersion, solution.dof, estimated)
 
 
 def flat_cost(fits: Fits) -> np.ndarray:
@@ -76,7 +72,7 @@ def _cost_of_constant(fits: Fits) -> np.ndarray:
         objective = replace(objective, estimates_scale=False)
     blank = np.broadcast_to(0.0, curves.columns["y"].shape)
     columns = {**curves.columns, "x": blank, "where": fits.used_points.reshape(blank.shape)}
-    free = (0, 1) if count in job.setup.free else (0,)
+    free = (0, 1) if fits_scatter(fits) else (0,)
     open_row = np.full((1, len(curves)), np.nan)
     constant = replace(
         job,
@@ -95,9 +91,9 @@ def _cost_of_constant(fits: Fits) -> np.ndarray:
 
 def _minus_twice_log_likelihood(fits: Fits, points: np.ndarray) -> np.ndarray:
     objective, cost = fits.setup.objective, group_total(fits, fits.solution.cost)
-    if isinstance(objective, Robust):
+    if is_robust(fits):
         return np.full_like(cost, np.nan)  # a loss is not a likelihood
-    if isinstance(objective, Scatter):
+    if has_scatter(fits):
         return cost + points * np.log(2 * np.pi)
     curves, used = fits.job.curves, fits.used_points
     columns = curves.flat()
@@ -119,15 +115,11 @@ def _minus_twice_log_likelihood(fits: Fits, points: np.ndarray) -> np.ndarray:
         shape = 1 / fits.solution.dispersion
         return shape * cost + 2 * points * (saturated(shape) - np.log(shape)) + 2 * total(np.log(y))
 
-    if isinstance(objective, Correlated):
-        keep = used.reshape(curves.columns["y"].shape)
-        both = keep[:, :, None] & keep[:, None, :]
-        covariance = np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1]))
-        volume = group_total(fits, np.linalg.slogdet(covariance)[1])
-    else:
-        volume = (
-            2 * total(np.log(columns["sigma"], dtype=float)) if "sigma" in columns else 0 * cost
-        )
+    volume = np.zeros_like(cost)
+    if "y_cov" in columns:
+        volume = group_total(fits, np.linalg.slogdet(covariance_of_used(curves, used))[1])
+    elif "sigma" in columns:
+        volume = 2 * total(np.log(columns["sigma"], dtype=float))
     if fits.absolute:
         return cost + volume + points * np.log(2 * np.pi)
     return volume + points * (np.log(2 * np.pi * cost / points) + 1)

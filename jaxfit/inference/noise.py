@@ -5,16 +5,21 @@ from numbers import Real
 import numpy as np
 from scipy import special
 
-from jaxfit.core.losses import Robust
-from jaxfit.core.orthogonal import Scatter
+from jaxfit.batch.curves import Curves
 from jaxfit.fits import Fits
-from jaxfit.inference.refits import whole_group
+from jaxfit.inference.groups import group_labels, whole_group
 from jaxfit.inference.residuals import misfits
+from jaxfit.inference.traits import (
+    estimates_dispersion,
+    fits_scatter,
+    has_scatter,
+    is_robust,
+)
 
 
-def is_estimated(fits: Fits) -> bool:
-    """Whether the errors rest on the residuals, so that Student's t takes the normal's place."""
-    return not fits.absolute or isinstance(fits.setup.objective, Robust | Scatter)
+def uses_students_t(fits: Fits) -> bool:
+    """Whether the errors rest on the residuals, so that they are uncertain themselves."""
+    return estimates_dispersion(fits) or has_scatter(fits)
 
 
 def tail_of(level: float) -> float:
@@ -27,7 +32,7 @@ def tail_of(level: float) -> float:
 def critical_value(fits: Fits, level: float) -> np.ndarray:
     """For each curve, how many standard errors an interval reaches to each side."""
     tail, dof = tail_of(level), fits.solution.dof
-    if not is_estimated(fits):
+    if not uses_students_t(fits):
         return np.full(dof.shape, -special.ndtri(tail))
     distinct = np.unique(dof)  # the quantile is slow, and most curves share their dof
     values = np.where(distinct > 0, -special.stdtrit(distinct.astype(float), tail), np.inf)
@@ -41,19 +46,20 @@ def wald_reach(fits: Fits, level: float) -> np.ndarray:
 
 def understatement(fits: Fits) -> np.ndarray | float:
     """How much too small errors are, as a maximum-likelihood scatter ignores the mean's freedom."""
-    if len(fits.model.names) not in fits.setup.free:
+    if not fits_scatter(fits):
         return 1.0
-    return np.sqrt(whole_group(fits, "n_points") / (fits.solution.dof + 1))
+    points, freedom = whole_group(fits, "n_points"), fits.solution.dof + 1
+    return np.sqrt(np.maximum(points, 1) / np.maximum(freedom, 1))
 
 
 def noise_factor(fits: Fits) -> np.ndarray:
     """For each curve, a good point's variance as a multiple of what its sigma or family says."""
     solution = fits.solution
-    if not isinstance(fits.setup.objective, Robust):
+    if not is_robust(fits):
         return solution.dispersion
     if fits.absolute:
         return np.ones_like(solution.dispersion)
-    labels = np.arange(len(solution.dof)) if fits.groups is None else fits.groups
+    labels = group_labels(fits)
     sizes, owners = np.abs(misfits(fits)), np.repeat(labels, fits.job.curves.lengths)
     counted = fits.used_points & ~np.isnan(sizes)
     median = _medians(sizes[counted], owners[counted], labels.max(initial=0) + 1)[labels]
@@ -68,7 +74,14 @@ def given_variances(fits: Fits) -> np.ndarray:
         return np.diagonal(np.asarray(columns["y_cov"]), axis1=1, axis2=2).ravel()
     if "sigma" in columns:
         return np.square(np.asarray(columns["sigma"]), dtype=float).ravel()
-    return np.full(columns["y"].size, 0.0 if "scatter" in fits.setup.objective.nuisance else 1.0)
+    return np.full(columns["y"].size, 0.0 if has_scatter(fits) else 1.0)
+
+
+def covariance_of_used(curves: Curves, used: np.ndarray) -> np.ndarray:
+    """Each curve's y_cov, with the identity's rows and columns for the points not ``used``."""
+    keep = used.reshape(curves.columns["y"].shape)
+    both = keep[:, :, None] & keep[:, None, :]
+    return np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1]))
 
 
 def _medians(values: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:

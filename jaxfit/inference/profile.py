@@ -14,11 +14,16 @@ from jaxfit.batch.job import Job
 from jaxfit.batch.starting import with_solution
 from jaxfit.batch.strategy import solve
 from jaxfit.fits import Fits
+from jaxfit.inference.blocks import blocks, in_blocks
 from jaxfit.inference.crossing import find_crossings
 from jaxfit.inference.derive import RANGE, Quantity
+from jaxfit.inference.groups import group_labels
 from jaxfit.inference.noise import critical_value
-from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
+from jaxfit.inference.refits import copies, estimates, reported, settled
 from jaxfit.inference.tether import tethered
+from jaxfit.inference.traits import (
+    shared_indices,
+)
 from jaxfit.inference.wald import Limits
 
 _BLOCK = 2**22  # points in a round
@@ -26,6 +31,8 @@ _ITERATIONS = 100
 _FAR = 1e6  # Wald half-widths, beyond which an interval is open
 _FAR_LOG = 40.0  # likewise in e-folds, for what is searched on the log scale
 _STIFFNESS = 100.0  # of a tether: it lengthens an interval by half of its inverse square
+_LOOSE = 0.15  # the relative error of a shape parameter, beyond which other starts are tried
+_BENT = 0.2  # likewise the log of a profile's height over its parabola's
 _LEEWAY = 1e3  # the factor by which one refit may change a positive parameter
 
 
@@ -72,9 +79,12 @@ class _Profiler:
         self.fits, self.estimates = fits, estimates(fits)
         self.reach = critical_value(fits, level)
         self.allowance = self.reach**2 * fits.solution.dispersion  # the cost's rise at a limit
-        labels = np.arange(len(job.curves)) if job.groups is None else job.groups
+        labels = group_labels(fits)
         self.leader = np.searchsorted(labels, labels)
         self.size = np.searchsorted(labels, labels, "right") - self.leader
+        # A loose shape leaves room for another minimum, however smooth this one's profile is.
+        shapes = [self.estimates[name] for name in fits.model.logarithmic]
+        self.loose = np.any([~fits.ok, *(error > _LOOSE * value for value, error in shapes)], 0)
 
     def of_parameters(self) -> np.ndarray:
         """``(free parameters, 2, curves)``."""
@@ -87,7 +97,7 @@ class _Profiler:
         bound = np.where(side < 0, low, job.high[index, curve])
         searches = _Searches(curve, index, side, log, value, error, bound)
         # A shared parameter is searched for once, at the first curve of its group.
-        shared = np.isin(index, setup.free[len(setup.free) - setup.shared :])
+        shared = np.isin(index, shared_indices(self.fits))
         twin = np.arange(len(curve)) - np.where(shared, curve - self.leader[curve], 0)
         distinct, inverse = np.unique(twin, return_inverse=True)
         return self._limits(searches.take(distinct), None)[inverse].reshape(grid[0].shape)
@@ -115,10 +125,9 @@ class _Profiler:
         todo = np.flatnonzero((step > 0) & np.isfinite(self.allowance[curve] + value))
         edges = offsets_of(self.job.curves.lengths)
         points = (edges[self.leader + self.size] - edges[self.leader])[curve[todo]]
-        for which in np.split(todo, np.flatnonzero(np.diff(points.cumsum() // (2 * _BLOCK))) + 1):
-            if len(which):
-                path = _Path(self, searches.take(which), first[which], quantity)
-                step[which] = find_crossings(path.height, first[which], farthest[which], self.tol)
+        for which in in_blocks(todo, points, 2 * _BLOCK):
+            path = _Path(self, searches.take(which), first[which], quantity)
+            step[which] = find_crossings(path.height, first[which], farthest[which], self.tol)
         return np.where(step >= room, bound, searches.at(step))
 
 
@@ -132,6 +141,7 @@ class _Path:
         self.job, self.solution, self.tol = job, profiler.fits.solution, profiler.tol
         self.searches, self.first, self.quantity = searches, first, quantity
         self.allowance, self.size = profiler.allowance[curve], profiler.size[curve]
+        self.loose, self.shared = profiler.loose[curve], shared_indices(profiler.fits)
         self.offsets = offsets_of(self.size)[:-1]
         self.curves = spans(profiler.leader[curve], self.size)
         self.by_factors = np.isin(range(len(job.names)), job.setup.logarithmic + job.setup.signed)
@@ -154,23 +164,20 @@ class _Path:
         start = np.where(by_factors, anchor * np.exp(move.clip(-10, 10)), anchor + move)
         height, values = self._refit(which, step, start)
 
-        # Where the profile is far from a parabola, another minimum may lie lower than this one.
+        # Before a step is taken to be outside, see whether another minimum lies lower there.
         for start in self._other_starts(anchor):
-            bent = ~(abs(np.log(height * self.first[which] / step)) < 0.2)
-            doubtful = bent & (height > 1 - self.tol)
+            bent = ~(abs(np.log(height * self.first[which] / step)) < _BENT)
+            doubtful = (bent | self.loose[which]) & (height > 1 - self.tol)
             if doubtful.any():
                 theirs = doubtful[owner]
                 rival, found = self._refit(which[doubtful], step[doubtful], start[:, theirs])
                 wins = np.zeros_like(doubtful)
                 wins[doubtful] = rival < height[doubtful] - self.tol / 10
-                height[wins], values[:, wins[owner]] = (
-                    rival[wins[doubtful]],
-                    found[:, wins[owner][theirs]],
-                )
+                height[wins] = rival[wins[doubtful]]
+                values[:, wins[owner]] = found[:, wins[owner][theirs]]
 
-        self.trend[:, lanes] = (
-            np.where(by_factors, np.log(values / anchor), values - anchor) / stride
-        )
+        change = np.where(by_factors, np.log(values / anchor), values - anchor)
+        self.trend[:, lanes] = change / stride
         self.anchor[:, lanes] = np.where((height < 1)[owner], values, anchor)
         return height
 
@@ -204,7 +211,7 @@ class _Path:
             rows = np.nan_to_num([*extent, target, stiffness], posinf=1)
             job = tethered(job, self.quantity, rows)
         else:
-            _pin(job, searches.parameter, held, target)
+            _pin(job, searches.parameter, held | np.isin(searches.parameter, self.shared), target)
 
         outcome, values = solve(job)
         rise = np.bincount(owner, outcome.solution.cost - self.solution.cost[curves])
@@ -221,8 +228,7 @@ def _loosen(job: Job) -> None:
 
 
 def _pin(job: Job, index: np.ndarray, held: np.ndarray, target: np.ndarray) -> None:
-    """Close the bounds on each lane's parameter, if it is shared or the lane is ``held``."""
-    free = job.setup.free
-    lanes = np.flatnonzero(held | np.isin(index, free[len(free) - job.setup.shared :]))
+    """Close the bounds on the parameter of each lane that is ``held``."""
+    lanes = np.flatnonzero(held)
     for array in job.start, job.low, job.high:
         array[index[lanes], lanes] = target[lanes]

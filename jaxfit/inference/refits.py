@@ -1,36 +1,14 @@
-"""What it takes to go back to a fit's data: in blocks, in whole groups, and as they were fitted."""
+"""What it takes to fit a result's curves again, just as they were fitted."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
-from jaxfit.batch.curves import Curves
 from jaxfit.batch.job import Job
 from jaxfit.core.losses import Robust
 from jaxfit.fits import Fits
-from jaxfit.inference.likelihood import group_total
-
-GROUP_TOTALS = "chi2", "n_points", "curves"
-
-
-def has_solution(fits: Fits) -> np.ndarray:
-    return ~np.isnan(fits.solution.cost)
-
-
-def whole_group(fits: Fits, name: str) -> np.ndarray:
-    """One of GROUP_TOTALS for each curve's group, even if indexing has since split it."""
-    if f"group_{name}" in fits.remembered:
-        return fits.remembered[f"group_{name}"]
-    own = np.ones_like(fits.solution.cost) if name == "curves" else getattr(fits.solution, name)
-    return group_total(fits, own)
-
-
-def in_split_group(fits: Fits) -> np.ndarray:
-    """Which curves have lost, to indexing, some of those that they were fitted with."""
-    held = group_total(fits, fits.solution.n_points)
-    return has_solution(fits) & (held != whole_group(fits, "n_points"))
+from jaxfit.inference.groups import in_split_group
+from jaxfit.inference.traits import has_scatter, has_solution
 
 
 def obstacle(fits: Fits) -> str | None:
@@ -49,39 +27,20 @@ def settled(fits: Fits) -> Job:
     job, objective = fits.job, fits.setup.objective
     curves = job.curves
     if fits.solution.n_clipped.any():
-        y = np.where(
-            fits.used_points.reshape(curves.columns["y"].shape), curves.columns["y"], np.nan
-        )
+        y = curves.columns["y"]
+        y = np.where(fits.used_points.reshape(y.shape), y, np.nan)
         curves = replace(curves, columns={**curves.columns, "y": y})
+    if not fits.source.pointwise and not (present := curves.present()).all():
+        curves = curves.only(present)  # such a model never saw the points that were left out
     if isinstance(objective, Robust):
         objective = replace(objective, estimates_scale=False)
     return replace(
         job,
-        curves=as_seen(fits, curves),
+        curves=curves,
         setup=job.setup._replace(objective=objective, clip=False, robust_clip=False, readmit=False),
         start=fits.values,
         options=replace(job.options, clip=None, starts=None),
     )
-
-
-def as_seen(fits: Fits, curves: Curves) -> Curves:
-    """A model that is not pointwise never saw the points that were left out."""
-    if fits.source.pointwise or (present := curves.present()).all():
-        return curves
-    return curves.only(present)
-
-
-def blocks(fits: Fits, points: float) -> Iterator[tuple[np.ndarray, Fits]]:
-    """The curves that have a solution, in whole groups of about so many points, and their rows."""
-    rows = np.flatnonzero(has_solution(fits))
-    labels = rows if fits.groups is None else fits.groups[rows]
-    order = np.argsort(labels, kind="stable")
-    rows, labels = rows[order], labels[order]
-    lengths = fits.job.curves.lengths[rows]
-    begins = (np.cumsum(lengths) - lengths)[np.searchsorted(labels, labels)]
-    flat = replace(fits, shape=(prod(fits.shape),), keys=None, coords=None)
-    for part in np.split(rows, np.flatnonzero(np.diff(begins // points)) + 1) if len(rows) else ():
-        yield part, Fits.__getitem__(flat, part)
 
 
 def copies(job: Job, rows: np.ndarray, copy: np.ndarray) -> Job:
@@ -105,7 +64,7 @@ def estimates(fits: Fits) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 def reported(fits: Fits, limits: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """``(2, curves)`` limits on ``estimates``, as limits on ``params``."""
-    if len(fits.names) > len(fits.model.names):
+    if has_scatter(fits):
         limits = {**limits, "scatter": np.sqrt(limits["scatter"])}
     fitted = has_solution(fits)
     return {name: tuple(np.where(fitted, pair, np.nan)) for name, pair in limits.items()}

@@ -25,8 +25,12 @@ from jaxfit.core.setup import Chunk, Function, Setup
 from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load
 from jaxfit.fits import Fits
-from jaxfit.inference.likelihood import group_total
-from jaxfit.inference.refits import has_solution, obstacle, settled
+from jaxfit.inference.groups import group_total
+from jaxfit.inference.refits import obstacle, settled
+from jaxfit.inference.traits import (
+    has_solution,
+    is_robust,
+)
 
 
 class Spread(NamedTuple):
@@ -96,7 +100,7 @@ class Variance(AtSolution):
 
 def spread_of(fits: Fits, least_squares: bool = False) -> Spread:
     """With ``least_squares``, a robust fit gives the root of (JᵀJ)⁻¹ and not of its sandwich."""
-    solution, robust = fits.solution, isinstance(fits.setup.objective, Robust)
+    solution, robust = fits.solution, is_robust(fits)
     dispersion = solution.dispersion
     usable = (dispersion > 0) & (dispersion < np.inf)
     spread, poor = _cholesky(solution.cov / np.where(usable, dispersion, 1))

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from jaxfit.core.families import Family
-from jaxfit.core.losses import Robust
-from jaxfit.core.objectives import Correlated
-from jaxfit.core.orthogonal import Orthogonal, Scatter
 from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity
 from jaxfit.inference.diagnostics import Diagnostics, p_chi2
 from jaxfit.inference.explain import explain
+from jaxfit.inference.findings import findings, tally
 from jaxfit.inference.likelihood import information_criterion, p_flat
-from jaxfit.inference.noise import is_estimated, tail_of
-from jaxfit.inference.refits import has_solution
+from jaxfit.inference.noise import tail_of, uses_students_t
+from jaxfit.inference.traits import (
+    has_solution,
+    shared_indices,
+)
 from jaxfit.inference.wald import t_test, wald_limits
+from jaxfit.inference.wording import describe_method, digits_for, fitted_names, label_of
 from jaxfit.status import Status, count_statuses
 
-REJECTION = 0.01  # the p-value below which a batch counts a chi2 as rejecting its sigma
-SIGNAL = 0.05  # the p_flat above which it counts a fit as no better than a constant
 _WIDTH = 78
 
 
@@ -42,40 +42,11 @@ def summary(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Tex
     return Text("\n".join([title, "=" * width, body, "=" * width]))
 
 
-def describe_method(fits: Fits) -> str:
-    """What was minimised, and where the errors come from."""
-    objective = fits.setup.objective
-    if isinstance(objective, Robust):
-        return f"{objective.loss} loss, sandwich errors"
-    if isinstance(objective, Scatter):
-        return "maximum likelihood with intrinsic scatter"
-    if isinstance(objective, Family):
-        family = "gaussian" if type(objective) is Family else type(objective).__name__.lower()
-        return f"{family} family, {objective.link} link"
-    kinds = {Correlated: "generalised least squares", Orthogonal: "orthogonal regression"}
-    errors = "absolute sigma" if fits.absolute else "errors from the residuals"
-    return f"{kinds.get(type(objective), 'least squares')}, {errors}"
-
-
-def fitted_names(fits: Fits) -> list[str]:
-    """The entries of ``params`` that were not fixed."""
-    return [*(fits.names[index] for index in sorted(fits.setup.free)), *fits.derived]
-
-
-def label_of(fits: Fits) -> str:
-    """The keys or coordinates of a single curve, if it has any."""
-    if fits.keys is not None:
-        return " ".join(str(column[0].as_py()) for column in fits.keys.columns)
-    if fits.coords is not None:
-        return " ".join(f"{name}={c.values.ravel()[0]}" for name, c in fits.coords.coords.items())
-    return ""
-
-
 def _single(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[list[str]]:
     label, status = label_of(fits), Status(int(fits.solution.status[0]))
     title = [f"Fit of {fits.model.name}{f' to {label}' * bool(label)}: {describe_method(fits)}"]
     notes = []
-    if status != Status.CONVERGED and fits.snapshot:
+    if status != Status.CONVERGED:
         notes.append(f"This curve {explain(fits[(0,) * len(fits.shape)])}.")
     counts = {
         "Status": status.name.lower(),
@@ -111,16 +82,15 @@ def _single(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> lis
 
 
 def _coefficients(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[str]:
-    tail, letter = tail_of(level), "t" if is_estimated(fits) else "z"
+    tail, letter = tail_of(level), "t" if uses_students_t(fits) else "z"
     rows = [
         ["", "coef", "std err", letter, f"P>|{letter}|", f"[{tail:.4g}", f"{1 - tail:.4g}]", ""]
     ]
-    free = [fits.names[index] for index in fits.setup.free]
-    shared = free[len(free) - fits.setup.shared :]
+    fitted, shared = fitted_names(fits), [fits.names[index] for index in shared_indices(fits)]
     for name, limits in wald_limits(fits, level, quantities).items():
         error, (t, p) = np.ravel(fits.stderr[name])[0], t_test(fits, name)
         value, low, high = (_to_error(v, error) for v in (fits.params[name], *limits))
-        if name not in free and name not in fits.derived:
+        if name not in fitted:
             rows.append([name, value, *[""] * 5, "fixed"])
             continue
         note = "derived" if name in fits.derived else "shared" * (name in shared)
@@ -146,55 +116,6 @@ def _batch(fits: Fits) -> list[list[str]]:
             middle = np.percentile(np.ravel(values)[known], [50, 16, 84])
             rows.append([name, *(_to_error(value, error) for value in middle), f"{error:.3g}"])
     return [*sections, _table(rows), findings(tally(fits))]
-
-
-def tally(fits: Fits) -> dict[str, int]:
-    """Counts for ``findings``, which add up from batch to batch."""
-    ok, chance, flat = np.ravel(fits.ok), p_chi2(fits), p_flat(fits)
-    flags = {
-        "converged": ok,
-        "tested": ~np.isnan(chance),
-        "too large": chance < REJECTION,
-        "too small": chance > 1 - REJECTION,
-        "flat": ok & (flat > SIGNAL),
-        "at bound": ok & (fits.solution.at_bound > 0).any(0),
-        "clipped": fits.solution.n_clipped > 0,
-    }
-    counts = {name: int(flag.sum()) for name, flag in flags.items()}
-    return counts | {"clipped points": int(fits.solution.n_clipped.sum(dtype=float))}
-
-
-def findings(counts: Mapping[str, int]) -> list[str]:
-    """What a user should know of a batch before trusting its table."""
-
-    def share(name: str, whole: str) -> str:
-        return f"{counts[name]:,} of {counts[whole]:,} ({counts[name] / counts[whole]:.1%})"
-
-    lines = []
-    if counts["tested"]:
-        lines.append(
-            f"chi2 rejects sigma (p < {REJECTION}) in {share('too large', 'tested')} fits."
-        )
-    if counts["too small"] > 3 * REJECTION * counts["tested"] + 3:
-        lines.append(f"chi2 is too small for sigma in {share('too small', 'tested')} fits.")
-    if counts["converged"]:
-        flat = share("flat", "converged")
-        lines.append(f"{flat} converged fits do not beat a constant (p_flat > {SIGNAL}).")
-    if counts["at bound"]:
-        lines.append(
-            f"{share('at bound', 'converged')} converged fits have a parameter on a bound."
-        )
-    if counts["clipped"]:
-        points, curves = counts["clipped points"], counts["clipped"]
-        lines.append(f"Clipping took {points:,} points from {curves:,} curves.")
-    return lines
-
-
-def digits_for(value: float, error: float, least: int = 5, beyond: int = 3) -> int:
-    """Significant digits that show ``beyond`` of the error's, even in a Julian date."""
-    with np.errstate(all="ignore"):
-        needed = np.floor(np.log10(np.abs(value))) - np.floor(np.log10(error)) + beyond
-    return int(np.clip(needed, least, 12)) if np.isfinite(needed) else max(least, 6)
 
 
 def _to_error(value: Any, error: float) -> str:

@@ -1,5 +1,6 @@
 """A result as a table with a row per curve."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,28 +12,27 @@ from jaxfit.status import Status
 
 def columns_of(fits: Fits) -> list[tuple[str, Any]]:
     """The columns after the keys, as pyarrow or flat NumPy arrays."""
+    statistics = "chi2", "dof", "n_points", "n_clipped", "x_min", "x_max"
+    return [
+        *estimate_columns(fits.params, fits.stderr),
+        *((name, np.ravel(getattr(fits, name))) for name in statistics),
+        ("p_flat", p_flat(fits)),
+        ("at_bound", _at_bound_column(fits)),
+        ("status", status_column(fits.solution.status)),
+    ]
+
+
+def estimate_columns(params: Mapping[str, Any], stderr: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    columns = []
+    for name, values in params.items():
+        columns += [(name, np.ravel(values)), (f"{name}_err", np.ravel(stderr[name]))]
+    return columns
+
+
+def status_column(codes: np.ndarray) -> Any:
     import pyarrow as pa
 
-    columns = []
-    for name, values in fits.params.items():
-        columns += [(name, np.ravel(values)), (f"{name}_err", np.ravel(fits.stderr[name]))]
-    for name in "chi2", "dof", "n_points", "n_clipped", "x_min", "x_max":
-        columns.append((name, np.ravel(getattr(fits, name))))
-    flags = np.packbits([np.ravel(flag) for flag in fits.at_bound.values()], axis=0)
-    kinds, kind = np.unique(
-        np.ascontiguousarray(flags.T).view(f"V{len(flags)}"), return_inverse=True
-    )
-    names = np.array(fits.names)
-    bounded = [
-        ",".join(names[np.unpackbits(np.frombuffer(k, np.uint8))[: len(names)] > 0]) for k in kinds
-    ]
-    statuses = pa.array([status.name.lower() for status in Status])
-    return [
-        *columns,
-        ("p_flat", p_flat(fits)),
-        ("at_bound", pa.array(bounded, pa.string()).take(kind.ravel())),
-        ("status", statuses.take(fits.solution.status.astype(np.int8))),
-    ]
+    return pa.array([status.name.lower() for status in Status]).take(codes.astype(np.int8))
 
 
 def with_keys(columns: list[tuple[str, Any]], keys: Any, coords: Any = None) -> Any:
@@ -57,3 +57,15 @@ def to_xarray(fits: Fits) -> Any:
     like = xarray.DataArray(np.empty(fits.shape)) if fits.coords is None else fits.coords
     fields = {name: (like.dims, np.asarray(a).reshape(fits.shape)) for name, a in columns_of(fits)}
     return xarray.Dataset(fields, like.coords)
+
+
+def _at_bound_column(fits: Fits) -> Any:
+    """The names on a bound. They are joined once for each combination, and not for each curve."""
+    import pyarrow as pa
+
+    flags = np.array([np.ravel(flag) for flag in fits.at_bound.values()])
+    packed = np.ascontiguousarray(np.packbits(flags, axis=0).T)
+    combinations = packed.view(f"V{packed.shape[1]}").ravel()
+    _, examples, kind = np.unique(combinations, return_index=True, return_inverse=True)
+    joined = [",".join(np.compress(flags[:, curve], fits.names)) for curve in examples]
+    return pa.array(joined, pa.string()).take(kind)

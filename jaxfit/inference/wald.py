@@ -7,7 +7,7 @@ from scipy import special
 
 from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity
-from jaxfit.inference.noise import is_estimated, understatement, wald_reach
+from jaxfit.inference.noise import understatement, uses_students_t, wald_reach
 
 Limits = dict[str, tuple[np.ndarray, np.ndarray]]
 
@@ -22,18 +22,18 @@ def shifted(value: np.ndarray, error: np.ndarray, steps: np.ndarray, log: bool) 
     """The value moved by so many standard errors, on the log scale if asked and if positive."""
     with np.errstate(all="ignore"):
         move = np.where(error == 0, 0, steps * error)
-        return (
-            np.where(value > 0, value * np.exp(move / value), value + move) if log else value + move
-        )
+        return np.where(log & (value > 0), value * np.exp(move / value), value + move)
 
 
 def wald_limits(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Limits:
     reach, logs, limits = wald_reach(fits, level), log_scaled(fits, quantities), {}
+    never_negative = {*fits.model.logarithmic, *fits.names[len(fits.model.names) :]}
     for name in fits.params:
         value, error = np.ravel(fits.params[name]), np.ravel(fits.stderr[name])
         low, high = (shifted(value, error, sign * reach, name in logs) for sign in (-1, 1))
-        is_scatter = name == "scatter" and name not in fits.model.names
-        limits[name] = np.maximum(low, 0) if is_scatter else low, high
+        if name in never_negative:
+            low = np.where(value < 0, low, np.maximum(low, 0))  # the user's bounds may allow it
+        limits[name] = low, high
     return limits
 
 
@@ -42,9 +42,6 @@ def t_test(fits: Fits, name: str) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(all="ignore"):
         t = np.ravel(fits.params[name]) / np.ravel(fits.stderr[name])
     t = np.where(np.isinf(t) & (fits.solution.dispersion > 0), np.nan, t)
-    tail = (
-        special.stdtr(fits.solution.dof, -abs(t) / understatement(fits))
-        if is_estimated(fits)
-        else special.ndtr(-abs(t))
-    )
-    return t, 2 * tail
+    if uses_students_t(fits):
+        return t, 2 * special.stdtr(fits.solution.dof, -abs(t) / understatement(fits))
+    return t, 2 * special.ndtr(-abs(t))

@@ -11,10 +11,9 @@ from jaxfit.fits import Fits
 from jaxfit.options import check_positive
 from jaxfit.plot.draw import draw
 from jaxfit.plot.panel import Panel, make_panels
-from jaxfit.plot.style import CLIPPED, DATA, FAINT, Style
+from jaxfit.plot.style import CLIPPED, DATA, FAINT, VERBATIM, Style
 from jaxfit.status import Status
 
-_VERBATIM = {"parse_math": False, "usetex": False}  # an id may hold $ or _
 _LISTED = 12  # estimates beside a single curve
 
 
@@ -54,7 +53,7 @@ def plot(
     panels = make_panels(fits, rows[:limit], style)
     if ax is not None:
         draw(panels[0], style, ax)
-        _label(panels[0], ax, None)
+        _label(panels[0], style, ax, None)
         return ax.figure
 
     from matplotlib import pyplot
@@ -86,8 +85,8 @@ def _single(figure: Any, panel: Panel, style: Style, model: str) -> None:
     figure.set(size_inches=(8.4, 4.8), layout_engine="constrained")
     main, below = add_axes(figure, figure.add_gridspec()[0], style)
     draw(panel, style, main, below)
-    _label(panel, main, below)
-    main.set_title(f"{model}: {panel.label}" if panel.label else model, loc="left", **_VERBATIM)
+    _label(panel, style, main, below)
+    main.set_title(f"{model}: {panel.label}" if panel.label else model, loc="left", **VERBATIM)
     more = len(panel.estimates) - _LISTED
     lines = [*panel.estimates[:_LISTED], *[f"and {more} more"] * (more > 0)]
     legend = figure.legend(
@@ -98,14 +97,19 @@ def _single(figure: Any, panel: Panel, style: Style, model: str) -> None:
         fontsize=9,
         title_fontsize=9,
     )
-    legend.get_title().set(**_VERBATIM)
+    legend.get_title().set(**VERBATIM)
 
 
-def _label(panel: Panel, main: Any, below: Any) -> None:
-    (below or main).set_xlabel(panel.names[0])
-    main.set_ylabel(panel.names[1])
+def _x_text(style: Style) -> dict[str, Any]:
+    """A label that was asked for may hold mathtext, but a design matrix's column is only text."""
+    return {} if style.xlabel else VERBATIM
+
+
+def _label(panel: Panel, style: Style, main: Any, below: Any) -> None:
+    (below or main).set_xlabel(panel.x_name, **_x_text(style))
+    main.set_ylabel(panel.y_name)
     if below:
-        below.set_ylabel(panel.names[2])
+        below.set_ylabel(panel.residual_name)
 
 
 def _gallery(figure: Any, panels: list[Panel], style: Style, columns: int, title: str) -> None:
@@ -122,18 +126,11 @@ def _gallery(figure: Any, panels: list[Panel], style: Style, columns: int, title
         main, below = add_axes(figure, cell, style)
         draw(panel, style, main, below, small=True)
         label = panel.label if len(panel.label) < 40 else f"{panel.label[:19]}…{panel.label[-19:]}"
-        main.set_title(label, loc="left", fontsize=9, color=DATA, pad=14, **_VERBATIM)
+        main.set_title(label, loc="left", fontsize=9, color=DATA, pad=14, **VERBATIM)
         colour = FAINT if panel.status == Status.CONVERGED else CLIPPED
-        main.text(
-            0,
-            1.03,
-            shorten(describe(panel), 52),
-            transform=main.transAxes,
-            fontsize=7.5,
-            color=colour,
-        )
-    figure.suptitle(title, y=1 - 0.12 / height, **_VERBATIM)
-    figure.supxlabel(
-        " or ".join(dict.fromkeys(p.names[0] for p in panels)), y=0.08 / height, fontsize=10
-    )
-    figure.supylabel(panels[0].names[1], x=0.08 / width, fontsize=10)
+        remark = shorten(describe(panel), 52)
+        main.text(0, 1.03, remark, transform=main.transAxes, fontsize=7.5, color=colour)
+    figure.suptitle(title, y=1 - 0.12 / height, **VERBATIM)
+    x_name = " or ".join(dict.fromkeys(panel.x_name for panel in panels))
+    figure.supxlabel(x_name, y=0.08 / height, fontsize=10, **_x_text(style))
+    figure.supylabel(panels[0].y_name, x=0.08 / width, fontsize=10)

@@ -19,13 +19,20 @@ td.number { text-align: right; font-variant-numeric: tabular-nums; }
 td.bar { width: 14em; }
 td.bar div { height: .8em; min-width: 1px; }
 table { margin-bottom: .8em; }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 1.4em 1em;
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 2em 1em;
         margin-top: .8em; }
 figure { margin: 0; break-inside: avoid; }
-figure img { width: 100%; }
-figcaption { font-size: .85em; color: #555; overflow-wrap: anywhere; }
+figure { font-size: .85em; color: #555; overflow-wrap: anywhere; }
+figure img { display: block; width: 100%; }
 figcaption b { color: #222; white-space: pre-wrap; }
-figcaption span { display: inline-block; margin-right: 1em; }
+figure span { display: inline-block; margin-right: 1em; }
+@media (max-width: 700px) {
+  table { width: 100%; }
+  tr { display: grid; grid-template-columns: 8.5em 6em 4.5em 1fr; align-items: center; }
+  td { padding-right: .5em; }
+  td.bar { width: auto; }
+  td:last-child { grid-column: 1 / -1; color: #555; font-size: .85em; padding-bottom: .6em; }
+}
 """
 
 
@@ -55,8 +62,8 @@ def card(figure: Any, name: str, remark: str, details: Iterable[str] = ()) -> st
     source = f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
     listed = " ".join(f"<span>{escape(detail)}</span>" for detail in details)
     return (
-        f'<figure><img alt="{escape(name)}" src="{source}">\n'
-        f"<figcaption><b>{escape(name)}</b><br>{escape(remark)}<br>{listed}</figcaption></figure>\n"
+        f"<figure><figcaption><b>{escape(name)}</b><br>{escape(remark)}</figcaption>\n"
+        f'<img alt="{escape(name)}" src="{source}">\n{listed}</figure>\n'
     )
 
 

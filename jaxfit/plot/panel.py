@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from jaxfit.batch.curves import Curves
-from jaxfit.core.families import Binomial, Gamma, Poisson
+from jaxfit.core.families import Binomial
 from jaxfit.fits import Fits
 from jaxfit.inference.bands import band
 from jaxfit.inference.noise import given_variances
 from jaxfit.inference.residuals import misfits, positions
-from jaxfit.inference.summary import digits_for, fitted_names, label_of
+from jaxfit.inference.traits import has_family, has_scatter
+from jaxfit.inference.wording import fitted_names, label_of, with_error
 from jaxfit.plot.axis import Axis
 from jaxfit.plot.style import Style
 from jaxfit.status import Status
@@ -25,7 +26,9 @@ class Panel:
     status: Status
     quality: str  # chi2 and the like
     estimates: tuple[str, ...]
-    names: tuple[str, str, str]  # of x, y and the residuals
+    x_name: str
+    y_name: str
+    residual_name: str
     log: bool
     points: dict[str, np.ndarray]  # x, y, residual and clipped; sigma and x_sigma if given
     curve: dict[str, np.ndarray]  # x and y; low and high if there is a band
@@ -69,7 +72,7 @@ def make_panels(fits: Fits, rows: np.ndarray, style: Style) -> list[Panel]:
         line = {name: column[np.argsort(line["x"], kind="stable")] for name, column in line.items()}
         names = _names(one, "phase" if axis.period else x_name, "sigma" in points, style)
         panels.append(
-            Panel(label, one.status, _quality(one), _estimates(one), names, axis.log, points, line)
+            Panel(label, one.status, _quality(one), _estimates(one), *names, axis.log, points, line)
         )
     return panels
 
@@ -107,10 +110,9 @@ def _at_points(points: dict[str, np.ndarray], with_band: bool) -> dict[str, np.n
 
 
 def _names(single: Fits, x_name: str, weighted: bool, style: Style) -> tuple[str, str, str]:
-    objective = single.setup.objective
-    y_name = "share of trials" if isinstance(objective, Binomial) else "y"
-    residual = "residual / σ" if weighted or "scatter" in objective.nuisance else "residual"
-    if isinstance(objective, Poisson | Binomial | Gamma):
+    y_name = "share of trials" if isinstance(single.setup.objective, Binomial) else "y"
+    residual = "residual / σ" if weighted or has_scatter(single) else "residual"
+    if has_family(single):
         residual = "deviance res."
     return style.xlabel or x_name, style.ylabel or y_name, residual
 
@@ -128,13 +130,4 @@ def _quality(single: Any) -> str:
 def _estimates(single: Fits) -> tuple[str, ...]:
     """The fitted and derived values, to the digits that their errors warrant."""
     pairs = ((name, single.params[name], single.stderr[name]) for name in fitted_names(single))
-    return tuple(
-        f"{name} = {_rounded(value, error)} ± {float(f'{error:.2g}'):g}"
-        for name, value, error in pairs
-        if not np.isnan(value)
-    )
-
-
-def _rounded(value: float, error: float) -> str:
-    digits = digits_for(value, error, 2, 2) if np.isfinite(error) else 6
-    return f"{float(f'{value:.{digits}g}'):.{max(digits, 6)}g}"  # 290, and not 2.9e+02
+    return tuple(f"{name} = {with_error(v, error)}" for name, v, error in pairs if not np.isnan(v))

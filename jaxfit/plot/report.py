@@ -9,21 +9,24 @@ from matplotlib.figure import Figure
 
 from jaxfit.fits import Fits
 from jaxfit.inference.diagnostics import Diagnostics
-from jaxfit.inference.refits import whole_group
-from jaxfit.inference.summary import describe_method, digits_for, findings, fitted_names, tally
+from jaxfit.inference.findings import findings, tally
+from jaxfit.inference.groups import whole_group
+from jaxfit.inference.wording import describe_method, digits_for, fitted_names, significant
 from jaxfit.plot import page
 from jaxfit.plot.draw import draw
 from jaxfit.plot.figures import add_axes, describe
 from jaxfit.plot.histogram import histogram
 from jaxfit.plot.panel import Panel, make_panels
 from jaxfit.plot.sample import Lowest
-from jaxfit.plot.style import Style
+from jaxfit.plot.style import VERBATIM, Style
 from jaxfit.status import Status, count_statuses
 
 _SHOWN = 4  # fits of each kind, and twice as many of the worst
 _CANDIDATES = 40  # random fits, among which the typical ones are found at the end
 _SAMPLED = 20_000  # fits behind the histograms
 _MOST_HISTOGRAMS = 24
+_LABEL = {"fontsize": 8, "labelpad": 1, **VERBATIM}
+_MARGINS: dict[str, Any] = {"left": 0.19, "right": 0.94, "top": 0.93}
 _MEANINGS = {
     "converged": "At a minimum, with every parameter pinned.",
     "undetermined": "At a minimum, but the data do not pin every parameter.",
@@ -111,8 +114,10 @@ class Report:
         if self._values.items:
             parts += self._converged(np.array(self._values.items))
         for status, examples in self._failures.items():
-            name, count = status.name.lower(), self._statuses[status.name.lower()]
-            text = f"{_MEANINGS[name]} {len(examples.items)} of {count:,}, at random."
+            name, shown = status.name.lower(), len(examples.items)
+            text = _MEANINGS[name]
+            if shown < self._statuses[name]:
+                text += f" These are a random {shown} of {self._statuses[name]:,}."
             parts.append(self._gallery(f"Not ok: {name}", text, examples.items))
         return page.page(self.title, parts)
 
@@ -137,35 +142,42 @@ class Report:
         typical = sorted(self._candidates.items, key=lambda item: abs(item[0] - middle))[:_SHOWN]
         return [
             page.section(
-                "Parameters", f"{scope} {count:,} converged fits, with their median.", cards
+                "Parameters", f"{scope} {count:,} converged fits. The median is dashed.", cards
             ),
-            self._gallery(
-                "Best fits", "The clearest signals that the model describes.", self._best.items
-            ),
+            self._gallery("Best fits", f"The clearest signals. {self._key()}", self._best.items),
             self._gallery("Typical fits", f"Near the median {self._misfit}.", typical),
             self._gallery(
                 "Worst fits", f"Converged, with the largest {self._misfit}.", self._worst.items
             ),
         ]
 
+    def _key(self) -> str:
+        """What the pictures of fits show."""
+        style = self._style
+        band = f" with its {100 * style.level:g}% {style.band} band" if style.band else ""
+        below = ", over the residuals" * style.residuals
+        clipped = " Crosses and diamonds are clipped points." * bool(self._tally["clipped"])
+        return f"Each picture shows the data and the fit{band}{below}.{clipped}"
+
     def _gallery(self, heading: str, text: str, items: list[tuple[float, Panel]]) -> str:
         cards = []
         for _, panel in items:
             figure = Figure(figsize=(3.4, 2.5))
-            grid = figure.add_gridspec(left=0.15, right=0.96, bottom=0.16, top=0.95)
+            grid = figure.add_gridspec(bottom=0.16, **_MARGINS)
             main, below = add_axes(figure, grid[0], self._style)
             draw(panel, self._style, main, below, small=True)
-            (below or main).set_xlabel(panel.names[0], fontsize=8, labelpad=1)
-            main.set_ylabel(self._style.ylabel, fontsize=8, labelpad=1)
+            (below or main).set_xlabel(panel.x_name, **_LABEL)
+            main.set_ylabel(self._style.ylabel, **_LABEL)
             cards.append(page.card(figure, panel.label, describe(panel), panel.estimates))
         return page.section(heading, text, cards)
 
 
 def _distribution(name: str, values: np.ndarray, log: bool) -> str:
     figure = Figure(figsize=(3.4, 1.8))
-    grid = figure.add_gridspec(left=0.15, right=0.96, bottom=0.2, top=0.95)
+    grid = figure.add_gridspec(bottom=0.2, **_MARGINS)
     outside = histogram(figure.add_subplot(grid[0]), values, log)
     low, middle, high = np.percentile(values, [16, 50, 84])
     digits = digits_for(middle, high - low, 3, 2)
-    remark = f"median {middle:.{digits}g}; 68% from {low:.{digits}g} to {high:.{digits}g}"
+    low, middle, high = (significant(value, digits) for value in (low, middle, high))
+    remark = f"median {middle}; 68% from {low} to {high}"
     return page.card(figure, name, remark, [f"{outside:,} off the scale"] * bool(outside))

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+from jaxfit.inference.bands import KINDS
 from jaxfit.inference.noise import tail_of
 from jaxfit.messages import unknown
 from jaxfit.options import check_choice, check_positive
 
 # From Okabe and Ito's palette, which is safe for colour-blind readers.
 DATA, FIT, DOUBTFUL, CLIPPED, FAINT = "#222222", "#0072b2", "#e69f00", "#d55e00", "#8a8a8a"
+VERBATIM = {"parse_math": False, "usetex": False}  # an id or a column's name may hold $ or _
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Style:
         style = cls(**options)
         tail_of(style.level)
         if style.band is not None:
-            check_choice("kind of band", style.band, ("confidence", "prediction"))
+            check_choice("kind of band", style.band, KINDS)
         if style.xscale is not None:
             check_choice("xscale", style.xscale, ("linear", "log"))
         if not isinstance(style.fold, bool | None):

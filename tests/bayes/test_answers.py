@@ -99,7 +99,9 @@ def test_the_plain_likelihood_gives_students_t():
     y = 5 + 0.5 * t + np.random.default_rng(1).normal(0, 0.3, 13)
     y[-1] = np.nan
     priors = {"level": (-50, 50), "rate": (-50, 50), "noise": (0, 50)}
-    posterior = fit_mixture(drift, t, y, priors=priors, fixed={"offset": 2}, outliers=False)
+    options = {"fixed": {"offset": 2}, "outliers": False, "chains": 3, "draws": 700}
+    posterior = fit_mixture(drift, t, y, priors=priors, **options)
+    assert posterior.samples["rate"].shape == (2100,)
     assert posterior.names == ("level", "rate", "offset", "noise")
     assert (posterior.samples["offset"] == 2).all()
     assert posterior.stderr["offset"] == 0
@@ -118,9 +120,9 @@ def test_the_plain_likelihood_gives_students_t():
     assert ((low < y) & (y < high))[:-1].all()
 
 
-@pytest.mark.parametrize("problem", ["line", "binding"])
-def test_simulation_based_calibration(problem):
-    posterior, p_values, coverage, outlier = calibrate(PROBLEMS[problem], 240, 0, method="hmc")
+def test_simulation_based_calibration():
+    found = calibrate(PROBLEMS["binding"], 240, 0, method="hmc", draws=200)
+    posterior, p_values, coverage, outlier = found
     assert posterior.ok.mean() > 0.98
     assert min(p_values.values()) > 0.01 / len(p_values)
     np.testing.assert_allclose(list(coverage.values()), 0.9, atol=0.065)

@@ -10,7 +10,7 @@ from scipy import stats
 
 from jaxfit import FitWarning, Status, fit_mixture, fit_table, models
 from jaxfit.bayes import Posterior, sampling
-from jaxfit.bayes.chains import Effort
+from jaxfit.bayes.sampler import Effort
 from tests import hogg
 
 
@@ -53,6 +53,7 @@ def test_bad_curves_leave_the_others_alone(weak):
     assert np.isnan(posterior.params["slope"][1:]).all()
     assert np.isnan(posterior.outlier_probability[1:]).all()
     np.testing.assert_array_equal(posterior.samples["slope"][0], weak.samples["slope"])
+    assert posterior.without_data()[2].explain() == "has data that cannot be fitted"
 
 
 def test_masked_points_are_as_good_as_deleted():
@@ -107,6 +108,15 @@ def test_bands_are_quantiles_of_the_drawn_curves(grid):
     np.testing.assert_allclose(grid.predict(150), np.median(curves[..., 1], -1))
     low, high = grid.band(x, kind="prediction", sigma=40)
     np.testing.assert_allclose(high - low, 2 * 1.96 * np.hypot(40, curves.std(-2)), rtol=0.08)
+    with pytest.raises(ValueError, match="must not be negative"):
+        grid.band(x, kind="prediction", sigma=-1)
+
+
+def test_a_prediction_at_the_data_takes_each_points_own_sigma(weak):
+    curves = weak.samples["intercept"][:, None] + weak.samples["slope"][:, None] * hogg.x
+    low, high = weak.band(kind="prediction")
+    expected = 2 * 1.96 * np.hypot(hogg.sigma_y, curves.std(0))
+    np.testing.assert_allclose(high - low, expected, rtol=0.08)
 
 
 def test_the_draws_need_not_be_kept(weak):
@@ -158,6 +168,10 @@ def test_pictures_show_the_posterior(weak, grid):
     np.testing.assert_array_equal(dots.get_offsets(), np.c_[hogg.x, hogg.y])
     np.testing.assert_array_equal(dots.get_array(), weak.outlier_probability)
     assert len(grid.plot().axes) == 6 + 1  # and the colour bar
+    named = replace(weak, keys=pa.table({"id": [r"$\nonsense$"]})).plot()
+    named.draw_without_rendering()
+    assert named.axes[0].get_title() == r"$\nonsense$"
+    assert weak.plot(ax=named.axes[0]) is named
     pair = weak.corner(["intercept", "slope"]).axes[1].lines[0]
     np.testing.assert_array_equal(pair.get_ydata(), weak.samples["slope"])
     with pytest.raises(ValueError, match="one curve"):

@@ -22,14 +22,13 @@ def lines(curves, noise=0.3):
 
 
 def everything(result):
+    profile = result.interval(method="profile")
     result = result.derive(root=lambda intercept, slope: -intercept / slope)
     found = result.diagnostics()
     numbers = [result.params["root"], result.stderr["root"], found.p_values["root"]]
     numbers += [found[name] for name in found.per_curve] + [found.cooks_distance[..., 0]]
     numbers += [*result.band(0.5), *result.band(0.5, kind="prediction")]
-    return np.array(
-        [*numbers, *result.interval()["root"], *result.interval(method="profile")["slope"]]
-    )
+    return np.array([*numbers, *result.interval()["root"], *profile["slope"]])
 
 
 def test_failed_curves_give_nan_and_spare_their_neighbours(monkeypatch):
@@ -43,6 +42,7 @@ def test_failed_curves_give_nan_and_spare_their_neighbours(monkeypatch):
     limits = result.interval(method="bootstrap")["slope"]
     assert (np.isnan(limits) == ~result.ok).all()
     assert "an infinite value at row 3" in result[0, 1].summary()
+    assert "has data that cannot be fitted" in result.without_data()[0, 1].summary()
 
 
 def test_no_curves():
@@ -57,6 +57,8 @@ def test_no_freedom_and_no_noise():
     for method in "wald", "profile", "bootstrap":
         limits = jaxfit.fit(LINE, X, y).interval(method=method)["slope"]
         assert_allclose(np.transpose(limits), [[-np.inf, np.inf], [2, 2]])
+    limits = jaxfit.fit(LINE, X, y).band(1, kind="prediction")
+    assert_allclose(np.transpose(limits), [[-np.inf, np.inf], [3, 3]])
 
 
 def test_fixed_parameters_have_no_width_and_no_test():
@@ -130,6 +132,20 @@ def test_a_scatter_that_swamps_sigma_gives_nearly_the_intervals_of_least_squares
     line, result = stats.linregress(X, y), jaxfit.fit(LINE, X, y, 1e-6, scatter=True)
     expected = stats.t.interval(0.95, 18, line.slope, line.stderr)
     assert_allclose(result.interval()["slope"], expected, atol=0.02 * line.stderr)
+    drawn = result.interval(method="bootstrap", samples=4000)["slope"]
+    assert_allclose(drawn, expected, atol=0.15 * line.stderr)
+    height = line.intercept + line.slope
+    error = line.stderr * np.sqrt(21 * X.var())  # of a new point at the mean of X
+    expected = stats.t.interval(0.95, 18, height, error)
+    assert_allclose(result.band(1, kind="prediction"), expected, atol=0.02 * error)
+
+
+def test_prediction_with_a_scatter_covers_at_the_smallest_and_the_largest_sigma():
+    sigma = np.linspace(0.5, 1.5, 20)
+    y, new = np.random.default_rng(0).normal(1 + 2 * X, np.hypot(sigma, 1.5), (2, 20_000, 20))
+    y[0] = np.nan
+    low, high = jaxfit.fit(LINE, X, y, sigma, scatter=True).band(kind="prediction")
+    assert_allclose(((low < new) & (new < high)).mean(0), 0.95, atol=0.006)  # 4 standard errors
 
 
 def test_robust_fits_are_compared_at_one_scale():

@@ -59,6 +59,24 @@ def test_profile_is_open_where_the_data_give_no_limit():
     assert bounded["einf"][0] == 0 and 300 < bounded["ec50"][1] < np.inf
 
 
+def test_profile_of_a_weak_response_holds_all_that_a_dense_grid_allows():
+    y = responses(40, einf=0.88)
+    bounds = {"ec50": (0.01, 100), "slope": (0.3, 10)}
+    result = jaxfit.fit(models.hill, DOSES, y, bounds=bounds)
+    ec50, slope = np.meshgrid(*(np.geomspace(*pair, 60) for pair in bounds.values()))
+    share = hill(DOSES, 0, 1, ec50.reshape(-1, 1), slope.reshape(-1, 1))
+    # At each node the model is a straight line in the share, and e0 is its intercept.
+    mean, centred = share.mean(1), share - share.mean(1, keepdims=True)
+    squares = (centred**2).sum(1)
+    rise = y @ centred.T / squares
+    cost = 24 * y.var(1, keepdims=True) - rise**2 * squares
+    spare = result.chi2[:, None] * (1 + stats.t.ppf(0.975, 20) ** 2 / 20) - cost
+    half = np.sqrt(np.where(spare > 0, spare, np.nan) * (1 / 24 + mean**2 / squares))
+    e0 = y.mean(1, keepdims=True) - rise * mean
+    expected = np.nanmin(e0 - half, 1), np.nanmax(e0 + half, 1)
+    assert_allclose(result.interval(method="profile")["e0"], expected, atol=1e-3)
+
+
 def test_poisson_profile_follows_the_likelihood():
     y = np.random.default_rng(1).poisson(np.exp(X - 1))
 
@@ -71,7 +89,7 @@ def test_poisson_profile_follows_the_likelihood():
         optimize.brentq(lambda b: rise(b) - best.fun - stats.chi2.ppf(0.9, 1), best.x, far)
         for far in (-9, 9)
     ]
-    result = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X)
+    result = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X, p0=[0, 1])
     assert_allclose(result.interval(0.9, "profile")["c1"], expected, atol=1e-4)
 
 
@@ -82,6 +100,14 @@ def test_wald_is_on_the_log_scale_for_a_concentration():
     )
     expected = np.exp(stats.t.interval(0.95, 20, best[2], np.sqrt(cov[2, 2])))
     assert_allclose(jaxfit.fit(models.hill, DOSES, y).interval()["ec50"], expected, 1e-3)
+
+
+def test_wald_stops_at_zero_for_a_hill_slope():
+    result = jaxfit.fit(models.hill, DOSES, responses(50, einf=0.9))
+    limits = stats.t.interval(0.95, 20, result.params["slope"], result.stderr["slope"])
+    ok = result.ok
+    assert (limits[0][ok] < 0).any() and (limits[0][ok] > 0).any()
+    assert_allclose(np.array(result.interval()["slope"])[:, ok], np.maximum(limits, 0)[:, ok])
 
 
 def test_bootstrap_of_a_line_is_students_t_and_seeded():
@@ -122,7 +148,7 @@ def noisy(case, random, shape):
     if case == "poisson":
         mean = np.exp(3 + X)
         y, new = random.poisson(mean, (2, *shape))
-        fit = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X)
+        fit = jaxfit.fit_linear(DESIGN, y, family="poisson", offset=0 * X, p0=[3, 1])
         return fit, {"c0": 3, "c1": 1}, mean, new
     x, mean, truth = X, 1 + 2 * X, {"intercept": 1, "slope": 2}
     y, new = random.normal(mean, 0.3, (2, *shape))

@@ -18,7 +18,7 @@ from tests import hogg
 close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-12)
 X = np.linspace(0, 2, 20)
 DESIGN, NEW = sm.add_constant(X), sm.add_constant(np.array([-0.5, 0.7, 3]))
-LINE = jaxfit.models.line
+LINE, QUADRATIC = jaxfit.models.line, jaxfit.models.polynomial(2)
 
 
 def stacked(by_name):
@@ -113,6 +113,14 @@ def test_correlated():
     close(result.diagnostics().standardized_residuals, whitened.resid_studentized_internal)
     close(result.diagnostics().r_squared, expected.rsquared)
 
+    # A missing point leaves with its row and column.
+    y[5], kept = np.nan, np.arange(20) != 5
+    expected = sm.GLS(y[kept], DESIGN[kept], y_cov[np.ix_(kept, kept)]).fit()
+    result = jaxfit.fit(LINE, X, y, y_cov=y_cov, absolute_sigma=False)
+    close(result.aic, expected.aic)
+    limits = result.interval(method="bootstrap", samples=4000)["slope"]
+    close(limits, expected.conf_int()[1], atol=0.15 * expected.bse[1])
+
 
 @pytest.mark.filterwarnings("ignore:The InversePower link", "ignore:divide by zero.* in power")
 @pytest.mark.parametrize("family", ["poisson", "binomial", "gamma"])
@@ -130,7 +138,7 @@ def test_glm(family):
         y = endog = random.gamma(30, 1 / (1 + X) / 30)
     distribution = getattr(sm.families, family.title())()
     expected = sm.GLM(endog, DESIGN, distribution, **theirs).fit(tol=1e-13, use_t=family == "gamma")
-    result = jaxfit.fit_linear(DESIGN, y, family=family, tol=1e-9, **options)
+    result = jaxfit.fit_linear(DESIGN, y, family=family, p0=[1, 1], tol=1e-9, **options)
     check_coefficients(result, expected)
     limits = np.sort(expected.get_prediction(NEW, **new).conf_int())
     close(np.transpose(result.band(NEW, **new)), limits)
@@ -142,15 +150,22 @@ def test_glm(family):
     close(found.p_chi2, tested)
     close(found.r_squared, 1 - expected.deviance / expected.null_deviance)
 
+    # At these sizes the noise is nearly normal, and the bootstrap nearly Wald's.
+    limits = stacked(result.interval(method="bootstrap", samples=4000))
+    close((limits - expected.conf_int()) / expected.bse[:, None], 0, atol=0.2)
+    trials = {"trials": 200} if family == "binomial" else {}
+    new = {"offset": 3.0} if new else {}
+    fitted = expected.get_prediction(NEW[1:2], **new)
+    noise = expected.scale * distribution.variance(fitted.predicted) / trials.get("trials", 1)
+    width = np.diff(result.band(NEW[1], kind="prediction", **new, **trials))
+    close(width, 2 * 1.96 * np.sqrt(fitted.se**2 + noise), rtol=0.1)
+
 
 @pytest.mark.parametrize("absolute", [False, True])
 def test_line_against_quadratic(absolute):
     x, y, sigma = hogg.x[4:], hogg.y[4:], hogg.sigma_y[4:]
     small, large = (sm.WLS(y, np.vander(x, n), sigma**-2).fit() for n in (2, 3))
-    a, b = (
-        jaxfit.fit(model, x, y, sigma, absolute_sigma=absolute)
-        for model in (LINE, jaxfit.models.polynomial(2))
-    )
+    a, b = (jaxfit.fit(model, x, y, sigma, absolute_sigma=absolute) for model in (LINE, QUADRATIC))
     found, gain = jaxfit.compare(a, b), small.ssr - large.ssr
     if absolute:
         assert found.test == "likelihood ratio"
@@ -189,7 +204,7 @@ def test_julian_dates_keep_their_digits():
     y, dates = np.random.default_rng(3).normal(X**2), 2459000 + 200 * X
     centred = np.vander(dates - 2459200, 3)
     expected = sm.OLS(y, centred).fit()
-    result = jaxfit.fit(jaxfit.models.polynomial(2), dates, y)
+    result = jaxfit.fit(QUADRATIC, dates, y, 1, absolute_sigma=False)
     close(
         np.diff(result.band(dates), axis=0)[0],
         np.diff(expected.get_prediction().conf_int())[:, 0],
@@ -203,7 +218,7 @@ def test_julian_dates_keep_their_digits():
 def test_a_singular_fit_has_a_band_only_where_the_data_are():
     y = np.random.default_rng(4).normal(size=20)
     with pytest.warns(jaxfit.FitWarning):
-        result = jaxfit.fit(jaxfit.models.polynomial(2), 1 + (X > 1), y)
+        result = jaxfit.fit(QUADRATIC, 1 + (X > 1), y, 1, absolute_sigma=False)
     low, high = result.band([1, 1.5, 2])
     assert (low[1], high[1]) == (-np.inf, np.inf)
     assert np.isfinite([low[::2], high[::2]]).all()

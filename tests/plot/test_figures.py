@@ -1,6 +1,7 @@
 from io import BytesIO
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from matplotlib import pyplot
@@ -19,7 +20,7 @@ def drawn(axes, label):
 
 
 def test_data_fit_band_clipped_points_and_residuals():
-    main, below = jaxfit.fit(models.line, hogg.x, hogg.y, hogg.sigma_y, clip=7).plot().axes
+    main, below = jaxfit.fit(models.line, hogg.x, hogg.y, hogg.sigma_y, clip=7).plot(level=0.9).axes
     kept = ~np.isin(np.arange(1, 21), [3, 4])
     assert_allclose(drawn(main, "data"), [hogg.x[kept], hogg.y[kept]])
     assert_allclose(drawn(main, "clipped"), [hogg.x[~kept], hogg.y[~kept]])
@@ -29,8 +30,10 @@ def test_data_fit_band_clipped_points_and_residuals():
     assert_allclose(below.lines[1].get_ydata(), residuals[kept], atol=1e-4)
 
     model = sm.WLS(hogg.y[kept], sm.add_constant(hogg.x[kept]), hogg.sigma_y[kept] ** -2)
-    expected = model.fit(cov_type="fixed scale", use_t=False).get_prediction([1, 47]).conf_int()
-    [band] = [c for c in main.collections if c.get_label() == "95% confidence"]
+    expected = (
+        model.fit(cov_type="fixed scale", use_t=False).get_prediction([1, 47]).conf_int(alpha=0.1)
+    )
+    [band] = [c for c in main.collections if c.get_label() == "90% confidence"]
     outline = band.get_paths()[0].vertices
     assert_allclose(np.unique(outline[outline[:, 0] == 47, 1]), expected[0], 1e-6)
 
@@ -67,7 +70,7 @@ def test_folding_on_given_axes():
 
 def test_several_predictors_are_shown_against_the_fitted_value():
     design, y = sm.add_constant(hogg.x / 100), hogg.y // 10
-    result = jaxfit.fit_linear(design, y, family="poisson", offset=0 * y)
+    result = jaxfit.fit_linear(design, y, family="poisson", offset=0 * y, p0=[3, 1])
     expected = sm.GLM(y, design, sm.families.Poisson()).fit()
     main, below = result.plot().axes
     assert below.get_xlabel() == "fitted value"  # an offset is a second predictor
@@ -83,8 +86,30 @@ def test_a_gallery_shows_failures_and_keeps_ids_as_text():
     figure.savefig(BytesIO())
     assert [axes.get_title("left") for axes in figure.axes] == ids
     assert figure.axes[2].texts[0].get_text() == "too_few_points: 1 point"
-    assert result.plot(limit=2).get_suptitle() == "line: the first 2 of 3 curves"
+    column = result.plot(limit=2, columns=1)
+    assert column.get_suptitle() == "line: the first 2 of 3 curves"
+    assert column.axes[0].get_position().x0 == column.axes[2].get_position().x0
     result[0].plot().savefig(BytesIO())
+
+
+def test_a_design_column_is_text_and_a_label_that_was_asked_for_may_be_mathtext():
+    design = pd.DataFrame({"one": 1, r"$\cost$": hogg.x})
+    result = jaxfit.fit_linear(design, np.c_[hogg.y, hogg.y].T)
+    gallery, single = result.plot(band=None), result[0].plot(band=None)
+    for figure in gallery, single:
+        figure.draw_without_rendering()
+    assert gallery.get_supxlabel() == single.axes[1].get_xlabel() == r"$\cost$"
+    labelled = result[0].plot(band=None, xlabel=r"$\mu$M", ylabel="flux")
+    assert labelled.axes[1].xaxis.label.get_parse_math()
+    assert labelled.axes[0].get_ylabel() == "flux"
+
+
+def test_estimates_show_the_digits_that_their_errors_warrant():
+    figure = jaxfit.fit(models.line, hogg.x[4:], 100 * hogg.y[4:], 100 * hogg.sigma_y[4:]).plot()
+    lines = figure.legends[0].get_title().get_text().splitlines()
+    assert {"intercept = 3400 ± 1800", "slope = 224 ± 11"} <= set(lines)
+    figure = jaxfit.fit(models.line, [-1, 1], [1.5, 2.5], 0.1 * 2**0.5).plot()
+    assert "intercept = 2.00 ± 0.10" in figure.legends[0].get_title().get_text()
 
 
 def test_chosen_curves_keep_their_numbers():

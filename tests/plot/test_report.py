@@ -27,7 +27,7 @@ def test_page_of_two_batches(monkeypatch):
     ids = [f"{2**62 + i}" for i in range(20)] + ["<i>R&D</i>"]
     table = {"id": np.repeat(ids, 20), "x": np.tile(X, 21), "y": y.ravel()}
     result = jaxfit.fit_table(models.line, table, x="x", y="y", by="id")
-    gathered = Report("A <plate>")
+    gathered = Report("A <plate>", xlabel=r"$\nonsense$", ylabel="$_$")
     gathered.add(result[:8])
     gathered.add(result[8:])
     page = gathered.html()
