@@ -18,12 +18,13 @@ _MISTAKES_IN_A_MODEL = (ArithmeticError, AttributeError, LookupError, NameError,
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
+    """Run the command, and return its exit status. Given `argv`, it changes no global setting."""
     arguments = make_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            _load(arguments.command, own_process=argv is None).run(arguments)
+            name = f"jaxfit.cli.{arguments.command}"
+            (_start_process(name) if argv is None else import_module(name)).run(arguments)
     except BrokenPipeError:  # as in `jaxfit fit ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -39,15 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _load(command: str, own_process: bool) -> Any:
-    if not own_process:
-        return import_module(f"jaxfit.cli.{command}")
-    # Searching for garbage is time lost among imports, which make none, and at the exit.
-    atexit.register(gc.freeze)
-    gc.disable()
-    module = import_module(f"jaxfit.cli.{command}")
+def _start_process(name: str) -> Any:
+    """Import a command's module, into a process that is the command's own to set up."""
+    gc.disable()  # imports make many objects and no garbage, so searching them is time lost
+    from jaxfit.cli.startup import prepare_process
+
+    prepare_process()
+    module = import_module(name)
     gc.freeze()
     gc.enable()
+    atexit.register(gc.freeze)  # and so is the last search, at the exit
     return module
 
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 import jaxfit
 from jaxfit.cli.fit import describe_counts
-from jaxfit.cli.startup import prepare_process
 
 _TRUTH = {
     "amplitude": (200, 1000),
@@ -39,7 +38,6 @@ def simulate_survey(
 def run(arguments: Namespace) -> None:
     if arguments.curves < 1:
         raise ValueError("--curves must be at least 1.")
-    prepare_process()
     survey, truth = simulate_survey(arguments.curves, np.random.default_rng(arguments.seed))
     print(f"Simulated {arguments.curves:,} supernovae with {len(survey):,} measurements in all.")
     columns: dict[str, Any] = {"x": "mjd", "y": "flux", "sigma": "flux_err", "by": "object"}

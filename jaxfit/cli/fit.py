@@ -20,7 +20,6 @@ from jaxfit.catalog.table import join_results
 from jaxfit.catalog.to_file import check_outputs
 from jaxfit.catalog.writers import whole_file
 from jaxfit.cli.arguments import names, number_or_column
-from jaxfit.cli.startup import prepare_process
 from jaxfit.messages import require, unknown
 
 _NEEDS = {
@@ -37,7 +36,6 @@ _NEEDS = {
 
 def run(arguments: Namespace) -> None:
     started = time.perf_counter()
-    prepare_process()
     options = _options(arguments)
     model, inputs = options.pop("model"), options.pop("table")
     output, page = options.pop("output", None), options.pop("report", None)

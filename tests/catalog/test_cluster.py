@@ -9,7 +9,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from jaxfit import fit_table
-from jaxfit.cli import main, startup
+from jaxfit.cli import main
 
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
 
@@ -53,8 +53,7 @@ def test_a_task_for_each_partition_and_a_worker_killed_among_them(client, lines,
     np.testing.assert_allclose(result.params["slope"], list(slopes(lines).values()))
 
 
-def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "_keep_compiled_programs", lambda: None)  # in the user's home
+def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path):
     lines = lines.sample(frac=1, random_state=0)
     (tmp_path / "catalog").mkdir()
     for part in range(3):

@@ -4,13 +4,11 @@ import shlex
 import pandas as pd
 import pytest
 
-from jaxfit.cli import main, startup
+from jaxfit.cli import main
 
 
 @pytest.fixture(autouse=True)
-def private_process(monkeypatch, tmp_path):
-    """The command's cache is a setting of the process, which other tests share."""
-    monkeypatch.setattr(startup, "_keep_compiled_programs", lambda: None)
+def scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
