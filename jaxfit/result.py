@@ -144,6 +144,8 @@ class FitResult(Fits):
 
     def __getitem__(self, index: Any) -> Self:
         """The result for some of the curves, indexed as the batch is."""
+        if isinstance(index, str):
+            raise IndexError(f"An index chooses curves. For a parameter, use params[{index!r}].")
         return Fits.__getitem__(self if self.groups is None else self._with_group_totals, index)
 
     @cached_property

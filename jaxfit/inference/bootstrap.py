@@ -8,7 +8,7 @@ import numpy as np
 from jaxfit.batch.strategy import solve
 from jaxfit.fits import Fits
 from jaxfit.inference.blocks import blocks
-from jaxfit.inference.derive import Quantity, evaluate
+from jaxfit.inference.derive import Quantity, evaluate, shortest_turn
 from jaxfit.inference.noise import tail_of, wald_reach
 from jaxfit.inference.refits import copies, estimates, reported, settled
 from jaxfit.inference.simulate import simulate
@@ -34,6 +34,8 @@ def bootstrap_limits(
         least = np.where(cut_short.reshape(samples, -1).mean(0) >= tail, wald, -np.inf)
         for name, (value, error) in estimates(part).items():
             values, errors = (array.reshape(samples, -1) for array in replicas[name])
+            if name in quantities and quantities[name].angle:
+                values = value + shortest_turn(values - value)
             pivots = _studentised(values, errors, value, name in logs)
             reach = _SIDES * -_quantiles(pivots, (1 - tail, tail))
             reach = np.where(np.isinf(error), 1, np.maximum(reach, least))

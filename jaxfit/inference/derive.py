@@ -26,6 +26,7 @@ from jaxfit.messages import unknown
 from jaxfit.models.base import Model
 
 RANGE = "x_min", "x_max", "x_min_positive"
+_ANGLES = ("phi31",)  # of the models' own quantities
 
 
 class Quantity(NamedTuple):
@@ -33,6 +34,12 @@ class Quantity(NamedTuple):
 
     source: Source
     positive: bool  # its intervals are on the log scale
+    angle: bool = False  # it is in radians, and its intervals run on across the turn's end
+
+
+def shortest_turn(difference: Any) -> Any:
+    """A difference of angles, brought within ±π."""
+    return (difference + np.pi) % (2 * np.pi) - np.pi
 
 
 def read_quantities(
@@ -66,7 +73,8 @@ def read_quantities(
         wrapped = _own_model(formula) if own and model.built_in else formula.as_model()
         source = source_for(wrapped, (len(RANGE),), fits.source.dtype)
         source.for_length(1)  # now, while its closure holds what the caller meant
-        found[name] = Quantity(source, own and wanted in model.positive_quantities)
+        positive = own and wanted in model.positive_quantities
+        found[name] = Quantity(source, positive, own and wanted in _ANGLES)
     return {name: quantity for name, quantity in found.items() if quantity is not earlier.get(name)}
 
 
@@ -81,7 +89,7 @@ def evaluate(
     curves = Curves({"x": x, "y": np.broadcast_to(0.0, (count, 1))}, (count,))
     rows = spread_of(fits).under(fits.values[: len(fits.names)])
     found = {}
-    for name, (source, _) in quantities.items():
+    for name, (source, *_) in quantities.items():
         setup = Setup(None, Squares(), fits.setup.free, sturdy=not source.model.built_in)
         chunk = Chunk({}, curves.lengths, rows, None, None)
         value, variance = schedule.run(_Propagate(setup, len(fits.names)), source, curves, chunk)[0]

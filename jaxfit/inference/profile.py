@@ -120,6 +120,8 @@ class _Profiler:
         # A tether cannot pull as far as a bound can: the parameters run out of digits first.
         far_log = np.log(_FAR) if quantity else _FAR_LOG
         farthest = np.fmin(room, np.where(log, far_log, _FAR * first))
+        if quantity and quantity.angle:
+            farthest = np.fmin(farthest, np.pi)
 
         step = np.where((error == 0) | (room <= 0), 0, np.inf)
         todo = np.flatnonzero((step > 0) & np.isfinite(self.allowance[curve] + value))

@@ -13,7 +13,7 @@ from jaxfit.batch.source import Source
 from jaxfit.core.objectives import Predict, Squares, Terms
 from jaxfit.core.points import Points
 from jaxfit.core.setup import Function
-from jaxfit.inference.derive import RANGE, Quantity
+from jaxfit.inference.derive import RANGE, Quantity, shortest_turn
 
 _ROWS = *RANGE, "target", "stiffness"  # fixed parameters, after the job's own
 
@@ -42,10 +42,10 @@ class _Source(Source):
 
     def for_length(self, length: int) -> tuple[Any, list]:
         model, own = super().for_length(length)
-        source, log = self._quantity
+        source, log, angle = self._quantity
         quantity, others = source.for_length(1)
         counts = len(own), len(self.model.names), len(source.model.names)
-        return _Function(model, quantity, log, *counts), [*own, *others]
+        return _Function(model, quantity, log, angle, *counts), [*own, *others]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class _Function:
     model: Function
     quantity: Function
     log: bool
+    angle: bool
     model_constants: int
     model_parameters: int
     quantity_parameters: int
@@ -72,7 +73,8 @@ class _Function:
         point = jnp.stack(extent) if self.quantity.pointwise else jnp.stack(extent)[None]
         split, count = self.model_constants, self.model_parameters
         value = self.quantity(constants[split:], point, params[: self.quantity_parameters]).sum()
-        stretch = stiffness * ((jnp.log(value) if self.log else value) - target)
+        miss = (jnp.log(value) if self.log else value) - target
+        stretch = stiffness * (shortest_turn(miss) if self.angle else miss)
         fitted = self.model(constants[:split], x, params[:count])
         return fitted, jnp.where(stiffness > 0, stretch, 0), params[count : -len(_ROWS)]
 

@@ -45,6 +45,11 @@ def test_failed_curves_give_nan_and_spare_their_neighbours(monkeypatch):
     assert "has data that cannot be fitted" in result.without_data()[0, 1].summary()
 
 
+def test_a_name_is_not_an_index():
+    with pytest.raises(IndexError, match=r"use params\['slope'\]"):
+        jaxfit.fit(LINE, X, lines(2))["slope"]
+
+
 def test_no_curves():
     result = jaxfit.fit(LINE, X, lines(0), 0.3)
     assert everything(result).shape[1:] == (0,)

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, optimize
+from scipy import integrate, optimize, stats
 
 import jaxfit
 from jaxfit import models
@@ -59,6 +59,18 @@ def test_a_changed_closure_is_read_anew_and_an_old_one_is_kept():
     assert_allclose(result.derive(height=height).params["height"], line(47 + 200))
     assert_allclose(first.params["height"], line(47 + 100))
     assert_allclose(first.interval(method="profile")["height"], result.band(47 + 100), 1e-4)
+
+
+def test_the_intervals_of_an_angle_run_on_past_zero():
+    model = jaxfit.model(models.line, quantities={"phi31": lambda slope: slope % (2 * jnp.pi)})
+    y = hogg.y - hogg.x  # leaves a slope within its error of zero
+    line, result = stats.linregress(hogg.x, y), jaxfit.fit(model, hogg.x, y).derive("phi31")
+    expected = np.array(stats.t.interval(0.95, 18, line.slope, line.stderr))
+    assert expected[0] < 0 < expected[1]
+    expected += line.slope % (2 * np.pi) - line.slope
+    assert_allclose(result.interval(method="profile")["phi31"], expected, 1e-3)
+    drawn = result.interval(method="bootstrap", samples=4000)["phi31"]
+    assert_allclose(drawn, expected, atol=0.15 * line.stderr)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,16 @@ def test_folding_on_given_axes():
     assert axes.get_xlabel() == "phase"
 
 
+def test_folding_by_the_parameter_with_a_prediction_band():
+    result = jaxfit.fit(models.line, hogg.x, hogg.y).derive(period=lambda x_min: x_min)
+    main = result.plot(fold=True, band="prediction").axes[0]
+    assert_allclose(drawn(main, "data")[0], (hogg.x - 47) / 47 % 1)
+    [band] = [c for c in main.collections if c.get_label() == "95% prediction"]
+    outline = band.get_paths()[0].vertices
+    expected = sm.OLS(hogg.y, sm.add_constant(hogg.x)).fit().get_prediction([1, 47]).conf_int(True)
+    assert_allclose(np.unique(outline[outline[:, 0] < 2e-6, 1]), expected[0], 1e-5)
+
+
 def test_several_predictors_are_shown_against_the_fitted_value():
     design, y = sm.add_constant(hogg.x / 100), hogg.y // 10
     result = jaxfit.fit_linear(design, y, family="poisson", offset=0 * y, p0=[3, 1])
