@@ -1,4 +1,7 @@
-"""Compiling dominates these tests, so most of them use one program: a line with sigma."""
+"""Compiling dominates these tests, so most of them use one program: a line with sigma.
+
+Files may run in separate processes, so all that needs another program is in test_answers.py.
+"""
 
 import pytest
 

@@ -7,7 +7,9 @@ import pytest
 from scipy import stats
 
 from benchmarks.calibration import PROBLEMS, calibrate
-from jaxfit import fit_mixture, models
+from jaxfit import FitWarning, fit_mixture, models
+from jaxfit.bayes import sampling
+from jaxfit.bayes.sampler import Effort
 from tests import hogg
 
 # For these priors, a grid integration and a long emcee run agree on the quantiles below.
@@ -35,6 +37,16 @@ def test_hoggs_table_with_flat_priors(method):
     assert posterior.params["outlier_fraction"] == pytest.approx(0.278, abs=0.02)
     found = posterior.outlier_probability[[0, 1, 2, 3, 11]]
     np.testing.assert_allclose(found, [0.27, 1, 1, 1, 0.33], atol=0.05)
+
+
+def test_chains_that_fail_are_run_again_or_are_not_ok(monkeypatch):
+    crawl = "HMC", Effort(steps=1, thinning=1, acceptance=1.5)
+    monkeypatch.setitem(sampling._LADDERS, "hmc", [crawl])
+    monkeypatch.setitem(sampling._LADDERS, "auto", [crawl, sampling._LADDERS["auto"][-1]])
+    with pytest.warns(FitWarning, match="r_hat"):
+        assert not fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y, method="hmc").ok
+    rescued = fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y)
+    assert rescued.ok and rescued.sampler == "NUTS"
 
 
 def test_default_priors_find_the_same_line_and_outliers(weak):

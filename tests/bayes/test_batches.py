@@ -9,8 +9,7 @@ import pytest
 from scipy import stats
 
 from jaxfit import FitWarning, Status, fit_mixture, fit_table, models
-from jaxfit.bayes import Posterior, sampling
-from jaxfit.bayes.sampler import Effort
+from jaxfit.bayes import Posterior
 from tests import hogg
 
 
@@ -80,16 +79,6 @@ def test_bounds_hold_curve_by_curve():
     # The unbounded posterior is close to this normal.
     cut = stats.truncnorm((2.3 - 2.255) / 0.116, np.inf, 2.255, 0.116)
     assert posterior.params["slope"][0] == pytest.approx(cut.median(), abs=0.015)
-
-
-def test_chains_that_fail_are_run_again_or_are_not_ok(monkeypatch):
-    crawl = "HMC", Effort(steps=1, thinning=1, acceptance=1.5)
-    monkeypatch.setitem(sampling._LADDERS, "hmc", [crawl])
-    monkeypatch.setitem(sampling._LADDERS, "auto", [crawl, sampling._LADDERS["auto"][-1]])
-    with pytest.warns(FitWarning, match="r_hat"):
-        assert not hoggs(method="hmc").ok
-    rescued = hoggs()
-    assert rescued.ok and rescued.sampler == "NUTS"
 
 
 def test_summaries_are_those_of_the_draws(grid):

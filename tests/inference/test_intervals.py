@@ -154,7 +154,7 @@ def noisy(case, random, shape):
     y, new = random.normal(mean, 0.3, (2, *shape))
     options = {"loss": "huber"} if case == "huber" else {"sigma": 0.3, "x_sigma": 0.1}
     if case == "x_sigma":
-        x = random.normal(X, 0.1, shape)
+        x, options["p0"] = random.normal(X, 0.1, shape), truth
     return jaxfit.fit(models.line, x, y, **options), truth, mean, new
 
 

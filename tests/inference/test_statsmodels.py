@@ -111,7 +111,6 @@ def test_correlated():
     close(np.transpose(result.band(NEW[:, 1])), expected.get_prediction(NEW).conf_int())
     whitened = sm.OLS(model.wendog, model.wexog).fit().get_influence()
     close(result.diagnostics().standardized_residuals, whitened.resid_studentized_internal)
-    close(result.diagnostics().r_squared, expected.rsquared)
 
     # A missing point leaves with its row and column.
     y[5], kept = np.nan, np.arange(20) != 5

@@ -104,7 +104,7 @@ def test_a_gallery_shows_failures_and_keeps_ids_as_text():
 
 def test_a_design_column_is_text_and_a_label_that_was_asked_for_may_be_mathtext():
     design = pd.DataFrame({"one": 1, r"$\cost$": hogg.x})
-    result = jaxfit.fit_linear(design, np.c_[hogg.y, hogg.y].T)
+    result = jaxfit.fit_linear(design, [hogg.y, hogg.y], family="gamma", p0=[0.003, 0])
     gallery, single = result.plot(band=None), result[0].plot(band=None)
     for figure in gallery, single:
         figure.draw_without_rendering()
