@@ -31,7 +31,7 @@ def compile_ahead(job: Job) -> None:
         )
         runs += [
             pool.submit(job.attempt, start, 1, rows),
-            pool.submit(job.run, guess, start, np.int32(1), rows),
+            pool.submit(job.run, guess, start, np.True_, rows),
         ]
     for run in runs:
         run.result()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +59,14 @@ class Job:
     groups: np.ndarray | None  # a label per curve, in a global fit
     absolute: bool
     options: Options
+
+    @cached_property
+    def missing(self) -> list[int]:
+        """The model's parameters that need a start, and lack one for some curve."""
+        model = self.source.model
+        values = self.start if self.start.strides[-1] else self.start[:, :1]
+        absent = np.isnan(values[: len(model.names)]).any(1).nonzero()[0].tolist()
+        return [i for i in absent if i in self.setup.free or model.names[i] in model.anchored]
 
     def take(self, index: np.ndarray) -> "Job":
         """The job for some of the curves, which may repeat, in the shape of ``index``."""

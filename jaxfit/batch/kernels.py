@@ -39,7 +39,7 @@ class Fit(NamedTuple):
 
 
 class Start(NamedTuple):
-    """The model's guess. ``common`` is how many of its families to score."""
+    """The model's guess. ``common`` is whether a glance will do."""
 
     setup: Setup
     guess: Guess

@@ -65,6 +65,8 @@ def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
         # A routine can call neither the YNNPACK library nor XLA's thread pool.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        # Where it sees work for two threads, XLA would rather take a routine apart again.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     if _VERSION < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
     return options
@@ -162,7 +164,7 @@ def _layout(width: int, count: int, group: int, demands: Demands, accelerated: b
         )
     else:
         tiling = Tiling(8, "native") if demands.heavy else NATIVE
-    return Layout(width, lanes, min(max(2**17 // (width * lanes * depth), 1), 32), tiling)
+    return Layout(width, lanes, min(max(2**18 // (width * lanes * depth), 1), 64), tiling)
 
 
 def _pack(members: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, lanes: int) -> np.ndarray:

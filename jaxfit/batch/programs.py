@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.batch.layout import Demands, Layout, compiler_options
+from jaxfit.core.routines import once, routine
 from jaxfit.core.setup import Function
 from jaxfit.core.sums import Tiling
 
@@ -52,21 +53,22 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
 
         # Traced once, for the shapes and the loop alike.
         first = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), block)
-        closed, shapes = jax.make_jaxpr(layout.tiling.routine(work), return_shape=True)(first)
+        closed, shapes = jax.make_jaxpr(work, return_shape=True)(first)
 
         def visit(index: Array, outputs: tuple) -> tuple:
-            chunk = [array[index] for array in jax.tree.leaves(block)]
-            found = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *chunk)
-            table = lax.dynamic_update_slice_in_dim(outputs[0], found[0], index * layout.lanes, 1)
-            return table, *(o.at[index].set(f) for o, f in zip(outputs[1:], found[1:], strict=True))
+            chunk = [lax.dynamic_index_in_dim(a, index, 0, False) for a in jax.tree.leaves(block)]
+            rows, *points = once(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *chunk))
+            table = lax.dynamic_update_slice_in_dim(outputs[0], rows, index * layout.lanes, 1)
+            pairs = zip(outputs[1:], points, strict=True)
+            return table, *(lax.dynamic_update_index_in_dim(*pair, index, 0) for pair in pairs)
 
         rows, *points = jax.tree.leaves(shapes)
-        empty = [lax.empty((len(rows), layout.chunks * layout.lanes), rows.dtype)]
-        empty += [lax.empty((layout.chunks, *each.shape), each.dtype) for each in points]
+        empty = [jnp.zeros((len(rows), layout.chunks * layout.lanes), rows.dtype)]
+        empty += [jnp.zeros((layout.chunks, *each.shape), each.dtype) for each in points]
         table, *points = lax.fori_loop(0, chunks, visit, tuple(empty))
         return table, points[0] if points else None
 
-    return run
+    return routine(run) if layout.tiling.compiled_whole else run
 
 
 @lru_cache(maxsize=256, typed=True)

@@ -12,6 +12,8 @@ from jaxfit.batch.curves import Curves
 from jaxfit.batch.layout import EMPTY, Layout
 from jaxfit.core.setup import Chunk
 
+_CACHED = 2**15  # values that fit the processor's cache with room to spare
+
 
 class Block(NamedTuple):
     """The chunks of one call. Its indices are slices where they can be, which copy far faster."""
@@ -57,17 +59,23 @@ class Stage:
         self.block = per_curve._replace(columns=columns)
         self.point_pairs = _pairs(curves.columns, columns)
         self.curve_pairs = _pairs(self.sources, per_curve)
+        self.on_host = all(isinstance(source, np.ndarray) for source, _ in self.point_pairs)
+        self.reach = 0  # the chunks that already hold whatever is common to all curves
 
     def fill(self, block: Block, rows: np.ndarray | None) -> Chunk:
         """The buffers with a block's curves in them. ``rows`` maps positions to curves."""
         shape = chunks, lanes = block.slots.shape
+        further, self.reach = chunks > self.reach, max(chunks, self.reach)
         positions = block.positions
         if block.curves < block.slots.size:
             # An empty lane gets a copy of a real curve, so that no model is run on stray values.
             positions = np.where(block.slots == EMPTY, block.slots[:, :1], block.slots).ravel()
         for source, buffer in self.curve_pairs:
-            taken = source[..., positions].reshape(-1, *shape)
-            buffer[:chunks].reshape(chunks, -1, lanes)[:] = taken.swapaxes(0, 1)
+            if source.strides[-1] or source.ndim == 1:
+                taken = source[..., positions].reshape(-1, *shape)
+                buffer[:chunks].reshape(chunks, -1, lanes)[:] = taken.swapaxes(0, 1)
+            elif further:
+                buffer[:chunks] = source[..., :1]
         lengths, labels = self.block.length[:chunks], self.block.labels
         if block.curves < block.slots.size:
             lengths[block.slots == EMPTY] = 0
@@ -77,16 +85,15 @@ class Stage:
         index = positions if rows is None else rows[positions]
         if self.curves.ragged_offsets is not None:
             self._fill_ragged(self.curves.ragged_offsets[:-1][index].reshape(shape), lengths)
-        elif all(isinstance(source, np.ndarray) for source, _ in self.point_pairs):
-            for source, buffer in self.point_pairs:
-                common = len(source) == 1 or not source.strides[0]  # to all curves
-                taken = (
-                    source[:1, None] if common else source[index].reshape(*shape, *source.shape[1:])
-                )
-                corner = (slice(chunks), *map(slice, source.shape[1:]))
-                buffer[corner] = taken.transpose(0, *range(2, taken.ndim), 1)
-        else:
+        elif not self.on_host:
             return self.block._replace(columns=self._gather_on_device(index, shape))
+        else:
+            for source, buffer in self.point_pairs:
+                corner = buffer[slice(chunks), *map(slice, source.shape[1:])]
+                if len(source) > 1 and source.strides[0]:
+                    _transpose(source[index].reshape(*shape, *source.shape[1:]), corner)
+                elif further:
+                    corner[:] = source[0, ..., None]
         return self.block
 
     def _fill_ragged(self, starts: np.ndarray, lengths: np.ndarray) -> None:
@@ -112,6 +119,14 @@ class Stage:
             )
 
         return jax.tree.map(gather, self.curves.columns, self.block.columns)
+
+
+def _transpose(chunks: np.ndarray, into: np.ndarray) -> None:
+    """Move the lanes to the last axis. That is twice as fast from a copy that is in the cache."""
+    step = max(_CACHED // max(chunks[0].size, 1), 1)
+    for begin in range(0, len(chunks), step):
+        piece = chunks[begin : begin + step].copy()
+        into[begin : begin + step] = piece.transpose(0, *range(2, piece.ndim), 1)
 
 
 def _local_labels(labels: np.ndarray, empty: np.ndarray) -> np.ndarray:

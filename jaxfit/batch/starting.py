@@ -10,44 +10,49 @@ from jaxfit.core.families import Family, Working
 from jaxfit.core.objectives import Squares
 from jaxfit.core.solution import Solution
 
-_ALL = np.int32(99)  # of a guess's families
 
-
-def first_starts(job: Job) -> np.ndarray:
-    """``(starts, parameters, curves)``, the most promising first."""
+def first_starts(job: Job, glance: bool = False) -> np.ndarray:
+    """``(starts, parameters, curves)``, the most promising first. A ``glance`` gives just one."""
     setup, starts = job.setup, job.start[None]
-    if not _missing(job):
+    if not job.missing:
         return _agree(job, starts)
 
-    if kernel := guessing(job):
-        starts = job.run(kernel, job.start, np.int32(1) if _in_two_looks(job) else _ALL)[0]
+    if guessing(job):
+        starts = guessed(job, job.start, glance=glance)
         if setup.shared:
             # Once the shared parameters have one value, the others can be guessed to suit it.
             shared = np.isin(np.arange(len(job.start)), setup.free[-setup.shared :])[:, None]
-            agreed = np.where(shared, _agree(job, starts[:1])[0], job.start)
-            starts = job.run(kernel, agreed, _ALL)[0]
+            starts = guessed(job, np.where(shared, _agree(job, starts[:1])[0], job.start))
     elif not setup.linear and _is_linear(job):
-        starts = _least_squares_starts(job)
-    elif not job.start.strides[-1]:
-        starts = np.broadcast_to(_completed(job, starts[..., :1], slice(1)), starts.shape)
-        return _agree(job, starts)
-    return _agree(job, _completed(job, starts, slice(None)))
+        starts = _completed(job, _least_squares_starts(job), job.start)
+    else:
+        given = job.start if job.start.strides[-1] else job.start[:, :1]
+        starts = np.broadcast_to(_completed(job, given, given), starts.shape)
+    return _agree(job, starts)
 
 
-def other_starts(job: Job, first: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """For the curves at ``rows``, the guess's starts that have not been tried."""
+def guessed(
+    job: Job, given: np.ndarray, rows: np.ndarray | None = None, glance: bool = False
+) -> np.ndarray:
+    """The starts that the model's guess finds for the curves at ``rows``, to complete ``given``."""
     kernel = guessing(job)
-    if not (kernel and _in_two_looks(job) and len(rows)):
-        return first[1:, :, rows]
-    return _completed(job, job.run(kernel, job.start[:, rows], _ALL, rows)[0], rows)
+    assert kernel
+    starts = job.run(kernel, given, np.bool_(glance), rows)[0]
+    return _completed(job, starts[:1] if glance else starts, given)
 
 
 def guessing(job: Job) -> kernels.Start | None:
     """The kernel that runs the model's guess, if it has one and the job needs it."""
-    guess, missing = job.source.model.starter(), _missing(job)
-    if guess and missing and ({*guess.anchors} & {*missing} or not job.setup.linear):
+    guess = job.source.model.starter() if job.missing else None
+    if guess and ({*guess.anchors} & {*job.missing} or not job.setup.linear):
         return kernels.Start(job.setup._replace(shared=0), guess)
     return None
+
+
+def may_glance(job: Job) -> bool:
+    """Whether to begin with a few nodes of the guess, so that easy curves skip the rest."""
+    simple = job.groups is None and not job.setup.clip
+    return simple and job.source.model.glance > 0 and guessing(job) is not None
 
 
 def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) -> list[np.ndarray]:
@@ -101,26 +106,12 @@ def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray
     return values
 
 
-def _in_two_looks(job: Job) -> bool:
-    """Whether to begin with one family of the guess, so that easy curves skip the rest."""
-    return job.source.model.usually_first and job.groups is None and not job.setup.clip
-
-
-def _completed(job: Job, starts: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+def _completed(job: Job, starts: np.ndarray, given: np.ndarray) -> np.ndarray:
     """What the user gave; failing that ``starts``, then the signature's defaults, then 1."""
     defaults = job.source.model.defaults
     last_resort = [[defaults.get(name, 0 if job.setup.linear else 1)] for name in job.names]
-    wanted, given = np.zeros((len(job.names), 1), bool), job.start[:, rows]
-    wanted[_missing(job)] = True
-    guessed = np.where(np.isfinite(starts), starts, last_resort)
-    return np.where(wanted & np.isnan(given), guessed, given)
-
-
-def _missing(job: Job) -> list[int]:
-    """The model's parameters that need a start, and lack one for some curve."""
-    model, values = job.source.model, job.start if job.start.strides[-1] else job.start[:, :1]
-    absent = np.isnan(values[: len(model.names)]).any(1).nonzero()[0].tolist()
-    return [i for i in absent if i in job.setup.free or model.names[i] in model.anchored]
+    wanted = np.isin(np.arange(len(job.names)), job.missing)[:, None] & np.isnan(given)
+    return np.where(wanted, np.where(np.isfinite(starts), starts, last_resort), given)
 
 
 def _is_linear(job: Job) -> bool:

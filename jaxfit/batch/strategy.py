@@ -15,8 +15,9 @@ from jaxfit.batch.ahead import compile_ahead
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.starting import (
     first_starts,
+    guessed,
+    may_glance,
     nearly_settled,
-    other_starts,
     scattered_starts,
     with_solution,
 )
@@ -48,22 +49,24 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
 
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     compile_ahead(job)
-    starts, limit = first_starts(job), job.options.max_iter
+    glance, limit = may_glance(job), job.options.max_iter
+    starts = first_starts(job, glance)
     fast = min(limit, FAST_ITERATIONS)
     if job.groups is not None and not job.setup.linear and np.bincount(job.groups).max() > _CROWD:
         starts = nearly_settled(job, starts[0], fast)[None]
     best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
     solution = best.solution
 
-    if len(starts) > 1:
-        rows = _rows(job, ~_well_measured(job, solution))
-        _try(job, best, other_starts(job, starts, rows), rows, fast)
+    several = glance or len(starts) > 1
+    if several and len(rows := _rows(job, ~_well_measured(job, solution))):
+        others = guessed(job, job.start[:, rows], rows) if glance else starts[1:, :, rows]
+        _try(job, best, others, rows, fast)
     if (job.options.starts or 1) > 1 and not job.setup.linear:
         further = scattered_starts(job, starts[0], solution, (job.options.starts or 1) - 1)
         _try(job, best, further, np.arange(len(job.curves)), fast)
 
     spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
-    if len(starts) == 1 and not job.setup.linear and solution.status.any():
+    if not several and not job.setup.linear and solution.status.any():
         failed = np.isin(
             solution.status, (Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED)
         )

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from jax import Array, lax
 
 from jaxfit.core.points import Points
+from jaxfit.core.routines import subroutine
 from jaxfit.core.setup import Function
 from jaxfit.core.sums import Tiling, over_tiles
 
@@ -179,4 +180,4 @@ class Density:
             return add(totals, jax.tree.map(jnp.sum, found))
 
         zeros = jax.tree.map(lambda a: jnp.zeros((), a.dtype), counted.eval_shape(first(points)))
-        return self.tiling.routine(lambda: over_tiles(update, zeros, points, self.count, rows))()
+        return subroutine(lambda: over_tiles(update, zeros, points, self.count, rows))()

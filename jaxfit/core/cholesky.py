@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxfit.core.groups import Groups
+from jaxfit.core.rows import stack
 
 
 class Cholesky(NamedTuple):
@@ -53,4 +54,4 @@ def _back_substitute(shares: dict, values: list[Array]) -> Array:
     for k in reversed(range(len(values))):
         for j in range(k + 1, len(values)):
             values[k] = values[k] - shares[k, j] * values[j]
-    return jnp.stack(values)
+    return stack(values)

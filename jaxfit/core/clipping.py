@@ -18,6 +18,7 @@ from jaxfit.core import lm
 from jaxfit.core.linalg import eliminate
 from jaxfit.core.points import Points
 from jaxfit.core.problem import Problem
+from jaxfit.core.rows import numbers
 from jaxfit.core.scale import robust_scale
 from jaxfit.core.setup import Settings
 from jaxfit.core.sums import add_up
@@ -37,7 +38,7 @@ class Mask(NamedTuple):
 def suspect(points: Points, summary: Survey, parameters: int) -> Array:
     """Each curve's most extreme point, if the fit can spare one."""
     distance = jnp.abs(points.y - summary.mean) * points.weight
-    return _is_row(distance.argmax(0), distance) & (summary.n_points > parameters + 2)
+    return (numbers(distance) == distance.argmax(0)) & (summary.n_points > parameters + 2)
 
 
 def first_mask(problem: Problem, summary: Survey) -> Mask:
@@ -86,7 +87,7 @@ def revise(
     hidden = setup.robust_clip & jnp.isfinite(unit)  # by the scale that it inflates itself
     stands_out = (blame > wild * jnp.maximum(rest / (task.dof - 1), floor)) & (task.dof > 3)
     alone = (beyond & (blame > 4 * rest) & (task.dof > 1)) | ((beyond | hidden) & stands_out)
-    culprit = _is_row(candidates.argmax(0), candidates) & (candidates == blame)
+    culprit = (numbers(candidates) == candidates.argmax(0)) & (candidates == blame)
     drop = jnp.where(alone, culprit, drop)
 
     variance = jnp.maximum(total / jnp.maximum(task.dof, 1), floor)
@@ -108,7 +109,3 @@ def _leverage(problem: Problem, state: lm.State) -> Array:
     factors = eliminate(state.local.system, problem.groups, jnp.zeros(state.params.shape, bool))
     along = factors.project(problem.rows(state.params)[:, :-1])
     return add_up(along**2, axis=1)
-
-
-def _is_row(index: Array, like: Array) -> Array:
-    return jnp.arange(len(like))[:, None] == index

@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxfit.core.families import Family
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import Factors, Normal, System, eliminate, matmul
+from jaxfit.core.linalg import Factors, Normal, System, diagonal, eliminate, matmul
 from jaxfit.core.losses import Robust
 from jaxfit.core.problem import Problem
+from jaxfit.core.routines import once
 
 
 class Curvature(NamedTuple):
@@ -22,14 +23,14 @@ class Curvature(NamedTuple):
 def invert(system: System, groups: Groups, pinned: Array, present: Array) -> Curvature:
     """Invert JᵀJ. Rank is judged with unit columns, so that it does not depend on units."""
     factors = eliminate(system, groups, pinned)
-    squares = groups.join(system.squares()[:-1])
-    inverse = factors.inverse()
+    squares = once(groups.join(system.squares()[:-1]))
+    inverse = once(factors.inverse())
     # The basis vector of a singular direction is a move that the data cannot see.
     singular = (factors.weights == 0) & ~pinned & present
     share = factors.basis**2 * squares[:, None]
     involved = share > system.resolution() ** 0.5 * squares
     unbounded = singular | (involved & singular).any(1)
-    inflation = (jnp.diagonal(inverse).T * squares).max(0)
+    inflation = (diagonal(inverse) * squares).max(0)
     return Curvature(factors, inverse, groups.join(unbounded.astype(int)) > 0, inflation)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxfit.core.routines import equations
+from jaxfit.core.jaxprs import equations
 
 _PRIMITIVES = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
 

@@ -13,6 +13,8 @@ from jax import Array, lax
 
 from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
+from jaxfit.core.routines import in_routine, once
+from jaxfit.core.rows import numbers
 from jaxfit.core.sums import add_up
 
 # Beyond this many parameters, code that is written out entry by entry compiles too slowly.
@@ -26,13 +28,13 @@ class Normal(NamedTuple):
 
     def squares(self) -> Array:
         """The squared norm of each column of [J r]."""
-        return self.matrix.reshape(-1, self.matrix.shape[-1])[:: len(self.matrix) + 1]
+        return diagonal(self.matrix)
 
     def products(self, matrix: Array, column: Array | int) -> Array:
         return lax.dynamic_index_in_dim(matrix, column, 0, keepdims=False)
 
     def damped(self, damping: Array) -> Array:
-        return self.matrix + _diagonal(damping, len(self.matrix))
+        return self.matrix + _on_diagonal(damping, len(self.matrix))
 
     def gain(self, step: Array) -> Array:
         """|r|² - |r - J step|²."""
@@ -56,7 +58,9 @@ class Triangle(NamedTuple):
         return add_up(lax.dynamic_index_in_dim(matrix, column, 1) * matrix)
 
     def damped(self, damping: Array) -> Array:
-        return jnp.concatenate([self.matrix, _diagonal(jnp.sqrt(damping), len(self.matrix))[:-1]])
+        return jnp.concatenate(
+            [self.matrix, _on_diagonal(jnp.sqrt(damping), len(self.matrix))[:-1]]
+        )
 
     def gain(self, step: Array) -> Array:
         change = add_up(self.matrix[:, :-1] * step, axis=1)
@@ -70,7 +74,7 @@ class Triangle(NamedTuple):
 
         def remove(column: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, factor = carry
-            products = jnp.where(_indices(factor) >= column, self.products(rows, column), 0)
+            products = jnp.where(numbers(factor) >= column, self.products(rows, column), 0)
             row = jnp.where(products[column] == 0, 0, products * lax.rsqrt(products[column]))
             return _subtract(
                 rows, column, products, products[column] > 0
@@ -133,16 +137,16 @@ def eliminate(
     floor = _floor(system, groups, held)
     matrix = system.matrix if damping is None else system.damped(groups.split(damping))
     # The identity rides along below the matrix and records what is done to the columns.
-    stacked = jnp.concatenate([matrix, _diagonal(jnp.ones_like(floor), count + 1)[:-1]])
+    stacked = jnp.concatenate([matrix, _on_diagonal(jnp.ones_like(floor), count + 1)[:-1]])
     if shift is not None:
         moved = add_up(stacked[:, :-1] * shift, axis=1)
-        stacked -= jnp.where(_indices(system.matrix) == count, moved[:, None], 0)
+        stacked -= jnp.where(numbers(system.matrix) == count, moved[:, None], 0)
 
     def remove(column: Array, carry: tuple[Array, Array], pool: Groups) -> tuple[Array, Array]:
         stacked, weights = carry
         products = pool.total(system.products(stacked[: len(matrix)], column))
         usable = products[column] > floor[column]
-        weights = jnp.where((_indices(held) == column) & usable, 1 / products[column], weights)
+        weights = jnp.where((numbers(held) == column) & usable, 1 / products[column], weights)
         return _subtract(stacked, column, products, usable), weights
 
     carry, own = (stacked, jnp.zeros_like(floor)), count - groups.shared
@@ -154,11 +158,23 @@ def eliminate(
     return Factors(-record[:, -1], record[:, :-1], carry[1])
 
 
+def diagonal(matrix: Array) -> Array:
+    """Each lane's diagonal, as a slice: ``jnp.diagonal`` is a gather, and does not vectorise."""
+    return matrix.reshape(-1, matrix.shape[-1])[:: len(matrix) + 1]
+
+
 def matmul(left: Array, right: Array) -> Array:
     """A matrix product in each lane."""
-    if len(right) > 12:
+    if len(right) <= 12:
+        return add_up(left[:, :, None] * right, axis=1)
+    if not in_routine() or len(right) > 64:
+        # On a GPU the default precision is TF32, which ruins normal equations.
         return jnp.einsum("ikc,kjc->ijc", left, right, precision=lax.Precision.HIGHEST)
-    return add_up(left[:, :, None] * right, axis=1)
+
+    def add_term(k: Array, total: Array) -> Array:
+        return total + lax.dynamic_index_in_dim(left, k, 1) * lax.dynamic_index_in_dim(right, k, 0)
+
+    return lax.fori_loop(0, len(right), add_term, jnp.zeros_like(left[:, :1] * right[0]))
 
 
 def _floor(system: System, groups: Groups, held: Array) -> Array:
@@ -168,15 +184,13 @@ def _floor(system: System, groups: Groups, held: Array) -> Array:
 
 def _subtract(matrix: Array, column: Array, products: Array, usable: Array) -> Array:
     """Take from each later column its projection on this one."""
-    later = usable & (_indices(products) > column)
-    shares = jnp.where(later, products / products[column], 0)
-    return matrix - lax.dynamic_index_in_dim(matrix, column, 1) * shares
+    later = usable & (numbers(products) > column)
+    shares = jnp.where(later, products * (1 / products[column]), 0)
+    # With the column set aside first, the matrix is updated where it lies.
+    along, shares = once((lax.dynamic_index_in_dim(matrix, column, 1), shares))
+    return matrix - along * shares
 
 
-def _indices(array: Array) -> Array:
-    return jnp.arange(len(array))[:, None]
-
-
-def _diagonal(values: Array, size: int) -> Array:
+def _on_diagonal(values: Array, size: int) -> Array:
     padded = jnp.pad(values, ((0, size - len(values)), (0, 0)))
     return jnp.where(jnp.eye(size, dtype=bool)[:, :, None], padded, 0)

@@ -10,7 +10,8 @@ from jax import Array, lax
 from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
 from jaxfit.core.linalg import Factors, System, gradient, solve
-from jaxfit.core.steps import constrained_step
+from jaxfit.core.routines import once, subroutine
+from jaxfit.core.steps import Region, constrained_step
 from jaxfit.core.sums import add_up
 from jaxfit.status import Status
 
@@ -76,11 +77,11 @@ def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State
 
 def minimize(task: Task, state: State, patience: Array) -> State:
     """Step until no more than ``patience`` lanes are still running."""
-    return lax.while_loop(
-        lambda state: (state.status == RUNNING).sum() > patience,
-        lambda state: _step(task, state),
-        state,
-    )
+
+    def busy(state: State) -> Array:
+        return (state.status == RUNNING).sum() > patience
+
+    return subroutine(lambda: lax.while_loop(busy, lambda state: _step(task, state), state))()
 
 
 def rounding(task: Task, state: State) -> Array:
@@ -100,7 +101,7 @@ def _step(task: Task, old: State) -> State:
 
     downhill = gradient(system, groups)
     held = ((params <= task.low) & (downhill <= 0)) | ((params >= task.high) & (downhill >= 0))
-    newton, drag, decrement = _newton(task, state, system, held)
+    newton, decrement, drag, outdated = _newton(task, state, system, held)
     decrement = jnp.where(correcting, old.decrement, decrement)
     state = state._replace(
         decrement=decrement, idle=jnp.where(decrement < 0.8 * old.decrement, old.idle, state.idle)
@@ -115,7 +116,8 @@ def _step(task: Task, old: State) -> State:
     if not task.damped:  # Gauss-Newton keeps its direction, and is only ever shortened
         radius += jnp.inf
     active = groups.anywhere(status == RUNNING)
-    step = constrained_step(system, groups, newton, held, drag, room, state.scale, radius, active)
+    region = Region(*room, held, state.scale, radius, drag)
+    step = constrained_step(system, groups, region, newton, active, outdated)
     if not task.damped:
         step *= jnp.minimum(1, state.radius / _length(task, state, step))
     trial = jnp.where(
@@ -127,20 +129,21 @@ def _step(task: Task, old: State) -> State:
 
 def _newton(
     task: Task, state: State, system: System, held: Array
-) -> tuple[Factors | Cholesky, Array, Array]:
-    """The step with no trust region, the drag that it was solved with, and the decrement."""
+) -> tuple[Factors | Cholesky, Array, Array, Array | bool]:
+    """The undamped step, its gain, the drag that the step should have, and whether it had more."""
+    groups = task.groups
+    if task.stride is None:
+        newton = solve(system, groups, held)
+        return newton, groups.total(system.gain(newton.step)), jnp.zeros_like(state.params), False
     # A logarithm can run off to infinity for ever smaller gains. A slight drag on it ends that,
     # and is far too little to matter to a parameter that the data have any hold on.
-    drag = jnp.zeros_like(state.params)
-    if task.stride is not None:
-        drag = 1e-3 * _variance(task, state) / task.stride**2
-    newton = solve(system, task.groups, held, drag)
-    decrement = task.groups.total(system.gain(newton.step))
-    if task.stride is not None:
-        # The step itself gets less, or it would crawl for the last of the way.
-        drag = jnp.minimum(drag, 0.1 * decrement / task.stride**2)
-        newton = solve(system, task.groups, held, drag)
-    return newton, drag, decrement
+    slight = once(1e-3 * _variance(task, state))
+    newton = solve(system, groups, held, slight / task.stride**2)
+    decrement = once(groups.total(system.gain(newton.step)))
+    # The step itself gets less, or it would crawl for the last of the way.
+    less = jnp.minimum(slight, 0.1 * decrement)
+    hindrance = (slight - less) * groups.dot(newton.step, newton.step / task.stride**2)
+    return newton, decrement, less / task.stride**2, hindrance > 1e-3 * decrement
 
 
 def _judge(task: Task, old: State, local: Local) -> State:
@@ -162,6 +165,7 @@ def _judge(task: Task, old: State, local: Local) -> State:
     correct = groups.anywhere(running) & patient & (ratio < _POOR) & (ratio > -1e4)
     accept = groups.anywhere(running) & ~correct & (first | (ratio > 1e-4))
 
+    accept, correct = once((accept, correct))
     local = select(accept & running, local, old.local)
     squares = local.system.squares()
     misfit = jnp.sqrt(groups.total(squares[-1]))

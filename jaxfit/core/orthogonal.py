@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.core.lm import select
 from jaxfit.core.objectives import Predict, Squares, Terms
 from jaxfit.core.points import Points
+from jaxfit.core.routines import once
 
 
 @dataclass(frozen=True)
@@ -112,15 +114,13 @@ class _Ellipse(NamedTuple):
 
         def improve(state: tuple) -> tuple:
             shift, best, step, rounds = state
-            distance = self.distance(shift + step)
-            better = distance <= best
-            onward = self.tangent(shift + step)[2] - shift - step
+            trial = shift + step
+            distance, onward = once((self.distance(trial), self.tangent(trial)[2] - trial))
             # A secant on successive steps, since they converge slowly where the curve bends.
-            onward *= jnp.clip(step / (step - onward), 0.2, 5) ** (rounds > 0)
-            moved = shift + step, distance, onward
-            return *jax.tree.map(
-                lambda a, b: jnp.where(better, a, b), moved, (shift, best, step / 2)
-            ), rounds + 1
+            onward *= jnp.where(rounds > 0, jnp.clip(step / (step - onward), 0.2, 5), 1)
+            better = distance <= best + 0.01 * precision * (1 + best)  # within rounding
+            found = select(better, (trial, distance, onward), (shift, best, step / 2))
+            return *once(found), rounds + 1
 
         def unfinished(state: tuple) -> Array:
             return (state[3] == 0) | ((jnp.abs(state[2]) > precision) & (state[3] < 60))

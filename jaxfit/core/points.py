@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.core.routines import once
+
 _CONSUMED = "sigma", "where", "y_cov"  # columns that end up in the weights
 
 
@@ -36,21 +38,29 @@ def faults(columns: dict[str, Any], xp: Any = jnp) -> dict[str, Any]:
     return found
 
 
-def gather(columns: dict[str, Any], keep: Array, first: Array) -> Points:
-    """The points to ``keep``. As 0·NaN is NaN, others become weightless copies of ``first``."""
+def weights(columns: dict[str, Any], keep: Array) -> Array:
+    """1/sigma for the points to ``keep``, and zero for the others."""
     weight = jnp.where(keep, 1 / columns["sigma"] if "sigma" in columns else 1, 0)
+    return weight.astype(columns["y"].dtype)
+
+
+def gather(columns: dict[str, Any], weight: Array, first: Array) -> Points:
+    """The points. As 0·NaN is NaN, those of no weight become copies of row ``first``."""
 
     def mend(column: Array) -> Array:
+        nonlocal first
         inner = tuple(range(1, column.ndim - 1))
         index = jnp.expand_dims(first, (0, *inner))
         stand_in = jnp.take_along_axis(column, index, 0, mode="clip")
         stand_in = jnp.where(jnp.isfinite(stand_in), stand_in, 1)
-        return jnp.where(jnp.expand_dims(keep, inner), column, stand_in)
+        column = jnp.where(jnp.expand_dims(weight > 0, inner), column, stand_in)
+        column, first = once((column, first))  # one after another, or XLA sees work for threads
+        return column
 
     rest = {name: column for name, column in columns.items() if name not in _CONSUMED}
     rest = jax.tree.map(mend, rest)
     x, y = rest.pop("x"), rest.pop("y")
-    return Points(x, y, weight.astype(y.dtype), rest)
+    return Points(x, y, weight, rest)
 
 
 def abscissa(x: Any) -> Array:

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.core.groups import Groups
-from jaxfit.core.linalg import WIDE, Normal, Triangle
+from jaxfit.core.linalg import WIDE, Normal, Triangle, matmul
 from jaxfit.core.lm import Local
 from jaxfit.core.objectives import Terms
 from jaxfit.core.points import Points
+from jaxfit.core.routines import once, subroutine
+from jaxfit.core.rows import stack
 from jaxfit.core.setup import Setup
 from jaxfit.core.sums import SUM, Tiling, add_up, fold, over_tiles
 
@@ -52,8 +54,8 @@ class Problem:
         """The free parameters' values, and their derivatives by the solver's coordinates."""
         if self.signs is None:
             return params, jnp.ones_like(params)
-        size = jnp.exp(self.signs * params)
-        return jnp.where(self.signs != 0, self.signs * size, params), size
+        size = once(jnp.exp(self.signs * params))
+        return once(jnp.where(self.signs != 0, self.signs * size, params)), size
 
     def terms(self, params: Array, tile: Points | None = None) -> Terms:
         """The objective at each point."""
@@ -78,12 +80,13 @@ class Problem:
             cost, probe, matrix = self._accumulate(linearize, _add_gram)
         else:
             cost, probe, matrix = self._add_products(linearize)
-        return Local(cost, Normal(matrix * stretch * stretch[:, None]), ~jnp.isfinite(probe))
+        patched = jnp.zeros(cost.shape, bool) if self.setup.trusted else ~jnp.isfinite(probe)
+        return Local(cost, Normal(matrix * stretch * stretch[:, None]), patched)
 
     def _linearize(self, values: Array, tile: Points) -> tuple[Array, list, Array]:
         """``_rows`` for a tile. The sturdy pass mends derivatives that are not finite."""
         found = self._each_point(self._rows, values, tile)
-        if not self.setup.sturdy:
+        if self.setup.trusted or not self.setup.sturdy:
             return found
         mend = partial(self._each_point, partial(self._rows, differences=True), values, tile)
         return lax.cond(jnp.isfinite(found[2].sum()), lambda: found, mend)
@@ -94,14 +97,14 @@ class Problem:
         plain = self.setup.objective.cost_is_squares
 
         def products(tile: Points) -> list[Array]:
-            cost, rows, probe = self.tiling.routine(linearize)(tile)
+            cost, rows, probe = subroutine(linearize)(tile)
             entries = [reduce(lax.add, [row[i] * row[j] for row in rows]) for i, j in pairs]
             return [*entries, probe] if plain else [*entries, probe, cost]
 
         reductions = [SUM] * (len(pairs) + (1 if plain else 2))
         sums = fold(products, reductions, self.points, self.count, self.tiling)
         entries = [sums[pairs.index((max(i, j), min(i, j)))] for i, j in np.ndindex(size, size)]
-        matrix = self.tiling.routine(jnp.concatenate)(entries).reshape(size, size, -1)
+        matrix = stack(entries).reshape(size, size, -1)
         return sums[-2 if plain else -1], sums[len(pairs)], matrix
 
     def _accumulate(self, linearize: Callable, include: Callable) -> tuple[Array, Array, Array]:
@@ -119,13 +122,19 @@ class Problem:
 
     def _each_point(self, function: Callable, values: Array, tile: Points) -> Any:
         """Map ``function(free, fixed, point)`` over a tile, or over its curves if they go whole."""
-        wide = len(values) > WIDE
+        wide = len(values) > WIDE and not self._reverse_mode
         mapped = jax.vmap(function, in_axes=-1, out_axes=-1)
         if self.setup.function.pointwise and self.setup.objective.pointwise:
             mapped = jax.vmap(mapped, in_axes=(None, None, 0))
         lanes = tile.y.shape[-1]  # more than there are curves, if one is spread over them
         free, fixed = (jnp.broadcast_to(rows, (len(rows), lanes)) for rows in (values, self.values))
         return mapped(free if wide else list(free), list(fixed), tile)
+
+    @property
+    def _reverse_mode(self) -> bool:
+        """Whether to differentiate backwards, which gives a point's many derivatives in one go."""
+        setup = self.setup
+        return len(setup.free) > WIDE and setup.function.reversible and setup.objective.pointwise
 
     def _bind(self, free: Any, fixed: list[Array]) -> tuple[Callable, list[Array]]:
         """The model as a function of x alone, and the objective's own parameters."""
@@ -156,8 +165,10 @@ class Problem:
             return objective.outputs(*self._bind(free, fixed), point)
 
         terms = objective.terms(outputs(free), point)
-        jacobians = _jacobians(outputs, free)
-        probe = reduce(lax.add, map(_total, jacobians))
+        jacobians = (_gradients if self._reverse_mode else _jacobians)(outputs, free)
+        probe = jnp.zeros_like(point.y)
+        if not self.setup.trusted:
+            probe = reduce(lax.add, map(_total, jacobians))
         # Autodiff gives NaN where a term has saturated, as a Hill curve does at dose zero. Zero is
         # nearly always the true derivative there, and the sturdy pass makes sure.
         spare = jax.tree.map(jnp.zeros_like, jacobians)
@@ -182,6 +193,12 @@ def _jacobians(outputs: Callable, free: Any) -> list:
     return [list(jacobian) for jacobian in zip(*columns, strict=True)]
 
 
+def _gradients(outputs: Callable, free: list) -> list:
+    """``_jacobians`` for outputs that are single numbers."""
+    count = len(outputs(free))
+    return [jax.grad(lambda free, i: outputs(free)[i])(free, i) for i in range(count)]
+
+
 def _differences(outputs: Callable, free: Any) -> list:
     """One-sided differences, shaped like ``_jacobians``, from whichever side changes less."""
     centre = jnp.stack(list(free))
@@ -202,13 +219,13 @@ def _total(jacobian: Any) -> Array:
 
 
 def _stack(rows: list) -> Array:
-    return jnp.concatenate([jnp.stack(row, 1) if isinstance(row, list) else row for row in rows])
+    parts = [stack(row).swapaxes(0, 1) if isinstance(row, list) else row for row in rows]
+    return jnp.concatenate(parts)
 
 
 def _with_residual(stretch: Array) -> Array:
-    return jnp.concatenate([stretch, jnp.ones_like(stretch[:1])])
+    return once(jnp.concatenate([stretch, jnp.ones_like(stretch[:1])]))
 
 
 def _add_gram(matrix: Array, rows: Array) -> Array:
-    # On a GPU the default precision is TF32, which ruins normal equations.
-    return matrix + jnp.einsum("nic,njc->ijc", rows, rows, precision=lax.Precision.HIGHEST)
+    return matrix + matmul(rows.swapaxes(0, 1), rows)

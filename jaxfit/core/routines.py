@@ -2,16 +2,19 @@
 
 On a CPU each operation is otherwise dispatched by itself, which costs more than the operation does
 on a chunk that fits the cache. XLA does this to very small loops on its own; the attribute here
-asks it to for larger ones. Nothing is fused across a routine's edge, so that what one returns is
-computed once, however many sums read it.
+asks it to for larger ones. Outside ``routine``, as on a GPU, the functions here do nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
 
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jaxfit.core.jaxprs import equations, rewritten
+from jaxfit.core.reductions import in_stages
 
 # A routine cannot call XLA's run-time library (sort, scatter, dot, FFT, LAPACK, callbacks).
 _SELF_CONTAINED = frozenset(
@@ -25,27 +28,46 @@ _SELF_CONTAINED = frozenset(
     stop_gradient sub tan tanh tile transpose unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
+_tracing = ContextVar("tracing a routine", default=False)
 
 
 def routine(function: Callable) -> Callable:
-    """``function`` as one routine if it can be one, and otherwise as it is."""
+    """``function`` as one routine if it can be one, and otherwise as its subroutines."""
 
     def call(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+        _tracing.set(True)
+        return _as_routine(function, args, partial(in_stages, store=once))
 
-        def replay(consts: Any, *leaves: Any) -> Any:
-            return jax.core.eval_jaxpr(closed.jaxpr, consts, *leaves)
+    return lambda *args: copy_context().run(call, *args)
 
-        inputs = closed.consts, *jax.tree.leaves(args)
-        if all(eqn.primitive.name in _SELF_CONTAINED for eqn in equations(closed.jaxpr)):
-            # XLA aborts on an outermost routine with an argument that it never reads. The outer
-            # of two hands every argument to the inner, and so reads them all.
-            outputs = _marked(_marked(replay))(*inputs)
-        else:
-            outputs = replay(*inputs)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-    return call
+def subroutine(function: Callable) -> Callable:
+    """A part that is fused with nothing around it, and is a routine even if the whole is not."""
+    return lambda *args: _as_routine(function, args) if in_routine() else function(*args)
+
+
+def once(values: Any) -> Any:
+    """The values, stored. XLA would otherwise work them out anew for each of their readers."""
+    return _marked(_same)(values) if in_routine() else values
+
+
+def in_routine() -> bool:
+    return _tracing.get()
+
+
+def _as_routine(function: Callable, args: tuple, rule: Callable | None = None) -> Any:
+    closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    jaxpr = rewritten(closed.jaxpr, rule) if rule else closed.jaxpr
+
+    def replay(consts: Any, *leaves: Any) -> Any:
+        return jax.core.eval_jaxpr(jaxpr, consts, *leaves)
+
+    # XLA aborts on an outermost routine with an argument that it never reads. The outer of two
+    # hands every argument to the inner, and so reads them all.
+    possible = all(eqn.primitive.name in _SELF_CONTAINED for eqn in equations(closed.jaxpr))
+    call = _marked(_marked(replay)) if possible else replay
+    outputs = call(closed.consts, *jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def _marked(function: Callable) -> Callable:
@@ -56,9 +78,5 @@ def _marked(function: Callable) -> Callable:
     return call
 
 
-def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """A jaxpr's equations, with those of the calls and loops inside it."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+def _same(values: Any) -> Any:
+    return values

@@ -17,6 +17,10 @@ class Function(Protocol):
     @property
     def calls_lapack(self) -> bool: ...
 
+    @property
+    def reversible(self) -> bool:
+        """Whether it is pointwise, and can be differentiated in reverse mode."""
+
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Array: ...
 
 
@@ -30,6 +34,7 @@ class Setup(NamedTuple):
     linear: bool = False  # the cost is quadratic in the free parameters
     damped: bool = True
     sturdy: bool = False  # QR for the normal equations, and differences where autodiff fails
+    trusted: bool = False  # where autodiff fails on this model, the derivative is zero
     clip: bool = False
     robust_clip: bool = False  # clip in units of the residuals' own scale
     readmit: bool = False

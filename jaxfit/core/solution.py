@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit.core import lm
 from jaxfit.core.covariance import invert, sandwich, separated
 from jaxfit.core.families import Family
+from jaxfit.core.linalg import diagonal
 from jaxfit.core.losses import Robust
 from jaxfit.core.problem import Problem
+from jaxfit.core.routines import once
 from jaxfit.core.setup import Settings
 from jaxfit.core.survey import Survey, flat_cost
 from jaxfit.status import Status
@@ -51,8 +54,9 @@ def conclude(
     problem: Problem, task: lm.Task, state: lm.State, summary: Survey, box: Box, settings: Settings
 ) -> Solution:
     setup, groups, objective = problem.setup, problem.groups, problem.setup.objective
-    fitted = state.status < Status.NONFINITE
-    problem = problem.weighted(jnp.where(fitted, problem.points.weight, 0))
+    fitted = once(state.status < Status.NONFINITE)
+    points = problem.points._replace(extra={})
+    problem = problem.weighted(jnp.where(fitted, points.weight, 0))
     system, pinned = state.local.system, box.low == box.high
     at_low, at_high = state.params <= task.low, state.params >= task.high
     values, stretch = problem.outward(state.params)
@@ -62,7 +66,7 @@ def conclude(
     unbounded, chi2 = curvature.unbounded, state.local.cost
     dispersion = jnp.where(settings.absolute, 1, groups.total(system.squares()[-1]) / task.dof)
     dispersion = jnp.where(settings.absolute | (task.dof > 0), dispersion, jnp.inf)
-    cov = curvature.inverse * dispersion
+    cov = curvature.inverse * once(dispersion)
     if objective.nuisance:
         chi2 = (problem.terms(state.params).misfit ** 2).sum(0)
     if isinstance(objective, Robust):
@@ -71,14 +75,14 @@ def conclude(
         cov, dispersion = cov * spent, dispersion * spent
     elif isinstance(objective, Family) and objective.domain[0] > -jnp.inf:
         unbounded |= separated(problem, state.params, system, at_low | at_high, settings.tol)
-    unbounded = (unbounded | ~jnp.isfinite(jnp.diagonal(cov).T)) & ~pinned
-    cov = _mark(cov * stretch * stretch[:, None], unbounded, pinned)
+    unbounded = once((unbounded | ~jnp.isfinite(diagonal(cov))) & ~pinned)
+    cov = once(_mark(cov * stretch * stretch[:, None], unbounded, pinned))
 
     # A positive parameter is lost if it ran to the end of its range, or no longer has any effect.
     positive = problem.among(setup.logarithmic) & (box.low >= 0) & ~pinned
     lost = positive & (groups.join(system.squares()[:-1]) < 1e-6 * dispersion)
     lost |= (at_low & box.own_low) | (at_high & box.own_high)
-    relative = jnp.diagonal(cov).T / values**2
+    relative = diagonal(cov) / values**2
     adrift = lost | (problem.among(setup.scales) & (relative > 1)) | (positive & (relative > 1e3))
     undetermined = (unbounded | adrift).any(0) | (task.dof <= 0)
     converged = state.status == Status.CONVERGED
@@ -92,7 +96,6 @@ def conclude(
     flat = jnp.full_like(chi2, jnp.nan)
     if objective.flat_is_mean:
         plain = replace(objective, link="identity") if isinstance(objective, Family) else objective
-        points = problem.points._replace(extra={})
         flat = flat_cost(plain, points, summary.mean, problem.count, problem.tiling)
     seen = summary.n_points > 0
     return Solution(
@@ -104,7 +107,7 @@ def conclude(
         iterations=jnp.maximum(state.iterations, 0),
         chi2=jnp.where(fitted, chi2, jnp.nan),
         cost=jnp.where(fitted, state.local.cost, jnp.nan),
-        flat_cost=flat,
+        flat_cost=jnp.where(fitted, flat, jnp.nan),
         dispersion=dispersion,
         dof=jnp.where(fitted, task.dof, jnp.maximum(summary.n_points - (~pinned).sum(0), 0)),
         n_points=summary.n_points,
@@ -118,6 +121,6 @@ def conclude(
 
 def _mark(cov: Array, unbounded: Array, pinned: Array) -> Array:
     """An undetermined parameter has infinite variance and no defined covariance with another."""
-    diagonal = jnp.eye(len(cov), dtype=bool)[:, :, None]
-    cov = jnp.where(unbounded | unbounded[:, None], jnp.where(diagonal, jnp.inf, jnp.nan), cov)
+    unknown = np.where(np.eye(len(cov)), np.inf, np.nan).astype(cov.dtype)[:, :, None]
+    cov = jnp.where(unbounded | unbounded[:, None], unknown, cov)
     return jnp.where(pinned | pinned[:, None], 0, cov)

@@ -14,6 +14,8 @@ from jaxfit.core.losses import LOSSES, Robust
 from jaxfit.core.objectives import Squares
 from jaxfit.core.orthogonal import Scatter
 from jaxfit.core.problem import Problem
+from jaxfit.core.routines import once
+from jaxfit.core.rows import pick, placed
 from jaxfit.core.scale import robust_scale
 from jaxfit.core.setup import Chunk, Settings, Setup
 from jaxfit.core.solution import Box, Solution, conclude
@@ -37,7 +39,7 @@ def fit_chunk(
     if isinstance(setup.objective, Scatter):
         problem = _with_first_scatter(problem, summary)
     box = bounds(setup, chunk, summary, groups)
-    start = jnp.clip(jnp.stack([problem.values[i] for i in setup.free]), box.low, box.high)
+    start = jnp.clip(pick(problem.values, setup.free), box.low, box.high)
     unusable = ~jnp.isfinite(problem.values).all(0) & (summary.n_points > 0)
     bad |= unusable | ~jnp.isfinite(summary.magnitude) | (box.low > box.high).any(0)
     start = jnp.where(jnp.isfinite(start), start, 1)
@@ -97,15 +99,14 @@ def bounds(setup: Setup, chunk: Chunk, summary: Survey, groups: Groups) -> Box:
     limits = setup.limits(summary) if setup.limits else {}
     sides = []
     for side, (given, widen) in enumerate([(chunk.low, jnp.fmin), (chunk.high, jnp.fmax)]):
-        sign = 2 * side - 1
-        rows = []
-        for position, index in enumerate(setup.free):
-            own = limits[index][side] if index in limits else sign * jnp.inf
-            own = jnp.where(jnp.isnan(own), sign * jnp.inf, widen(own, chunk.start[index]))
-            if position >= len(setup.free) - setup.shared:
-                own = sign * groups.largest(jnp.where(summary.n_points > 0, sign * own, -jnp.inf))
-            rows.append(jnp.where(jnp.isnan(given[index]), own, given[index]))
-        sides += [jnp.stack(rows), jnp.stack([jnp.isnan(given[i]) for i in setup.free])]
+        sign, given = 2 * side - 1, pick(given, setup.free)
+        own = jnp.full_like(chunk.start, jnp.nan)
+        own = placed([pair[side] for pair in limits.values()], limits, own)
+        own = pick(jnp.where(jnp.isnan(own), sign * jnp.inf, widen(own, chunk.start)), setup.free)
+        if setup.shared:
+            widest = groups.largest(jnp.where(summary.n_points > 0, sign * own, -jnp.inf))
+            own = own.at[-setup.shared :].set(sign * widest[-setup.shared :])
+        sides += [once(jnp.where(jnp.isnan(given), own, given)), jnp.isnan(given)]
     return Box(*sides)
 
 

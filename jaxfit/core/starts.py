@@ -13,10 +13,12 @@ from jaxfit.core.linalg import solve
 from jaxfit.core.objectives import Squares
 from jaxfit.core.points import Points
 from jaxfit.core.problem import Problem
+from jaxfit.core.routines import once
+from jaxfit.core.rows import numbers, pick, placed
 from jaxfit.core.setup import Chunk, Setup
 from jaxfit.core.solver import bounds
-from jaxfit.core.steps import constrained_step
-from jaxfit.core.sums import Tiling
+from jaxfit.core.steps import Region, constrained_step
+from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load, survey, without
 
 
@@ -32,7 +34,7 @@ class Guess(NamedTuple):
     levels: tuple[int, ...] = ()  # values that the curve takes, so they must suit the noise family
     anchors: tuple[int, ...] = ()  # fixed at what it proposes
     weighted: bool = True  # whether it knows to ignore the points of no weight
-    usually_first: bool = False  # whether to try the first family by itself before the others
+    glance: int = 0  # how many of its first nodes are enough for a well-measured curve
 
 
 def find_starts(
@@ -41,11 +43,11 @@ def find_starts(
     tiling: Tiling,
     constants: Sequence[Array],
     chunk: Chunk,
-    families: Array | int = 99,
+    glance: Array | bool = False,
 ) -> Array:
     """``(families, parameters, C)`` starts, best first. They fill the NaNs of ``chunk.start``.
 
-    Only so many ``families`` are scored; the starts from the others come last, and mean nothing.
+    At a ``glance`` only the first few nodes are scored, and only the first start means anything.
     """
     objective, count = setup.objective, chunk.length.max()
     points, _ = load(chunk, objective if objective.pointwise else Squares(), tiling)
@@ -55,44 +57,45 @@ def find_starts(
         points = without(points, clipping.suspect(points, summary, len(setup.free)))
     box = bounds(setup._replace(shared=0), chunk, summary, Groups())
     given, endless = ~jnp.isnan(chunk.start), jnp.full_like(chunk.start, jnp.inf)
-    low = jnp.where(given, chunk.start, _placed(box.low, setup.free, -endless))
-    high = jnp.where(given, chunk.start, _placed(box.high, setup.free, endless))
+    low = jnp.where(given, chunk.start, placed(box.low, setup.free, -endless))
+    high = jnp.where(given, chunk.start, placed(box.high, setup.free, endless))
 
     seen = points if guess.weighted else _stretched(points)
-    propose = jax.vmap(lambda *curve: _on_grid(guess.propose(*curve)), in_axes=-1, out_axes=-1)
-    proposed = propose(seen.x, seen.y, seen.weight, low)
-    shape = next(iter(proposed.values())).shape if proposed else (1, 1, len(chunk.length))
+    # vmap would move the lanes to the front anyway, and do it again for each operation.
+    curves = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (seen.x, seen.y, seen.weight, low))
+    proposed = jax.vmap(lambda *curve: _on_grid(guess.propose(*curve)), out_axes=-1)(*once(curves))
+    families, nodes = next(iter(proposed.values())).shape[:2] if proposed else (1, 1)
     linear = tuple(index for index in guess.linear if index in setup.free and not setup.linear)
-    rows = [
-        jnp.broadcast_to(proposed.get(i, 0 if i in guess.linear else jnp.nan), shape).astype(
-            low.dtype
-        )
-        for i in range(len(low))
-    ]
-    nodes = jnp.where(given, chunk.start, jnp.clip(jnp.stack(rows, 2), low, high))
-    if not linear and shape[:2] == (1, 1):
-        return nodes[0]
 
-    model = Setup(setup.function, Squares(), linear)
+    blank = placed([0] * len(guess.linear), guess.linear, jnp.full_like(low, jnp.nan))
+
+    def node_at(*place: Any) -> Array:
+        node = placed(
+            [grid[place].astype(low.dtype) for grid in proposed.values()], proposed, blank
+        )
+        return once(jnp.where(given, chunk.start, jnp.clip(node, low, high)))
+
+    if not linear and families == nodes == 1:
+        return node_at(0, 0)[None]
+
+    model = Setup(setup.function, Squares(), linear, trusted=True)
     size = len(low) - len(objective.nuisance)
 
     def score(node: Array) -> tuple[Array, Array]:
         problem = Problem(model, tiling, constants, points, count, node[:size])
         return _solve_linear(problem, node, low, high)
 
-    def best_of(family: Array) -> tuple[Array, Array]:
-        def consider(best: tuple, node: Array) -> tuple[tuple, None]:
-            cost, node = score(node)
-            return (jnp.fmin(cost, best[0]), jnp.where(cost < best[0], node, best[1])), None
+    def consider(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        family, place = index // nodes, index % nodes
+        node = node_at(family, place)
+        cost, solved = score(node)
+        cost, node = jnp.fmin(cost, jnp.inf), jnp.where(cost < jnp.inf, solved, node)
+        wins = once((numbers(best[0]) == family) & ((cost < best[0]) | (place == 0)))
+        return jnp.where(wins, cost, best[0]), jnp.where(wins[:, None], node, best[1])
 
-        return lax.scan(consider, (jnp.full_like(low[0], jnp.inf), family[0]), family)[0]
-
-    def next_family(index: Array, found: tuple) -> tuple:
-        pairs = zip(found, best_of(nodes[index]), strict=True)
-        return tuple(lax.dynamic_update_index_in_dim(rows, row, index, 0) for rows, row in pairs)
-
-    unscored = jnp.full_like(nodes[:, 0, 0], jnp.inf), nodes[:, 0]
-    costs, starts = lax.fori_loop(0, jnp.minimum(families, len(nodes)), next_family, unscored)
+    unscored = jnp.full((families, *low.shape), jnp.inf, low.dtype)
+    scored = jnp.where(glance, guess.glance, families * nodes)
+    costs, starts = lax.fori_loop(0, scored, consider, (unscored[:, 0], unscored))
     if objective.domain[0] > -jnp.inf:
         floor, ceiling = objective.domain
         margin = 0.02 * jnp.minimum(summary.mean - floor, ceiling - summary.mean) + 1e-9
@@ -103,16 +106,12 @@ def find_starts(
 
 def _in_order(starts: Array, costs: Array) -> Array:
     """Sorted by counting who is ahead, as there are few and a routine cannot sort."""
-    place = jnp.arange(len(costs))[:, None]
+    place = numbers(costs)
     ahead = (costs < costs[:, None]) | ((costs == costs[:, None]) & (place < place[:, None]))
-    chosen = ahead.sum(1) == place[:, None]
-    return jnp.where(chosen[:, :, None], starts, 0).sum(1)
-
-
-def _placed(rows: Array, indices: tuple[int, ...], into: Array) -> Array:
-    return jnp.stack(
-        [rows[indices.index(i)] if i in indices else into[i] for i in range(len(into))]
-    )
+    ranks, ordered = once(add_up(ahead.astype(jnp.int32), axis=1)), starts
+    for rank, start in zip(ranks, starts, strict=True):
+        ordered = jnp.where(rank == place[:, None], start, ordered)
+    return ordered
 
 
 def _solve_linear(problem: Problem, node: Array, low: Array, high: Array) -> tuple[Array, Array]:
@@ -121,18 +120,14 @@ def _solve_linear(problem: Problem, node: Array, low: Array, high: Array) -> tup
     if not linear:
         return problem.terms(node[:0]).cost.sum(0), node
 
-    def pick(values: Array) -> Array:
-        return jnp.stack([values[index] for index in linear])
-
-    params, held = pick(node), pick(low) == pick(high)
+    params, low, high = (pick(values, linear) for values in (node, low, high))
     cost, system, _ = problem.evaluate(params)
-    room = pick(low) - params, pick(high) - params
-    everywhere, no_radius = jnp.isfinite(cost), jnp.full_like(cost, jnp.inf)
-    undamped = solve(system, groups, held)
+    zeros, endless = jnp.zeros_like(params), jnp.full_like(cost, jnp.inf)
+    box = Region(low - params, high - params, low == high, zeros, endless, zeros)
     step = constrained_step(
-        system, groups, undamped, held, 0 * params, room, 0 * params, no_radius, everywhere
+        system, groups, box, solve(system, groups, box.held), jnp.isfinite(cost)
     )
-    return cost - system.gain(step), _placed(params + step, linear, node)
+    return cost - system.gain(step), placed(params + step, linear, node)
 
 
 def _on_grid(candidates: dict[int, Any]) -> dict[int, Array]:

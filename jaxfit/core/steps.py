@@ -1,5 +1,6 @@
 """The step that lowers the linearised cost most, within a trust region and a box."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,13 +9,33 @@ from jax import Array, lax
 from jaxfit.core.cholesky import Cholesky
 from jaxfit.core.groups import Groups
 from jaxfit.core.linalg import Factors, Normal, System, solve
+from jaxfit.core.routines import once
+
+
+class Region(NamedTuple):
+    """Where a step may go: between ``low`` and ``high``, with ``|scale · step| <= radius``."""
+
+    low: Array
+    high: Array
+    held: Array  # the parameters that stay where they are
+    scale: Array
+    radius: Array
+    drag: Array  # damping that applies whatever the radius
+
+
+class _Restraint(NamedTuple):
+    damping: Array
+    held: Array
+    shift: Array  # how far the held parameters move
 
 
 class _Search(NamedTuple):
+    restraint: _Restraint
+    factors: Factors | Cholesky
     step: Array
-    damping: Array
-    held: Array
-    shift: Array
+    length: Array
+    too_long: Array
+    crossing: Array  # (P, C): the step fits the radius, but takes this parameter out of the box
     open: Array  # lanes whose step must be solved for again
     rounds: Array
 
@@ -22,53 +43,58 @@ class _Search(NamedTuple):
 def constrained_step(
     system: System,
     groups: Groups,
+    region: Region,
     undamped: Factors | Cholesky,
-    held: Array,
-    drag: Array,
-    room: tuple[Array, Array],
-    scale: Array,
-    radius: Array,
     active: Array,
+    outdated: Array | bool = False,
 ) -> Array:
-    """Damp the step until ``|scale · step|`` fits the radius, and keep it within ``room``.
+    """Damp the step until it fits the region. An ``outdated`` one is solved for again regardless.
 
     A parameter that would cross its bound stops there and the others are solved for again: merely
     cutting its move short would leave them compensating for a move that it did not make.
     """
+    scale, radius = region.scale, region.radius
 
-    def review(search: _Search, factors: Factors | Cholesky) -> _Search:
-        step = jnp.where(search.open, factors.step, search.step)
-        pull = jnp.where(search.held, 0, scale**2 * step)
-        length = jnp.sqrt(groups.dot(pull, step))
-        too_long = search.open & (length > 1.1 * radius)
+    def review(
+        restraint: _Restraint, factors: Factors | Cholesky, step: Array, fresh: Array, rounds: Array
+    ) -> _Search:
+        moving = ~restraint.held
+        moved = jnp.where(moving, scale * step, 0)
+        length = once(jnp.sqrt(groups.dot(moved, moved)))
+        too_long = fresh & (length > 1.1 * radius)
         if isinstance(system, Normal):
             # The whole chunk waits on each round, so the fast pass settles for the direction.
-            enough = too_long & (search.rounds >= 2)
-            step = jnp.where(enough & ~search.held, step * (radius / length), step)
+            enough = too_long & (rounds >= 2)
+            step *= jnp.where(moving, jnp.where(enough, radius / length, 1), 1)
             too_long &= ~enough
-        # Newton's method on 1/length, which is concave in the damping and so never overshoots.
-        rate = groups.dot(pull, factors.apply(pull, groups))
-        damping = search.damping + jnp.where(too_long, (length / radius - 1) * length**2 / rate, 0)
-
-        allowed = jnp.clip(step, *room)
-        crossing = search.open & ~too_long & ~search.held & (allowed != step)
-        lateness = jnp.where(crossing, allowed / step, jnp.inf)
-        first = crossing & (-lateness == groups.largest(-lateness.min(0)))
-        return _Search(
-            step,
-            damping,
-            search.held | first,
-            jnp.where(first, allowed, search.shift),
-            too_long | groups.anywhere(first.any(0)),
-            search.rounds + 1,
-        )
+        crossing = fresh & ~too_long & moving & ((step < region.low) | (step > region.high))
+        again = too_long | groups.anywhere(reduce(jnp.logical_or, crossing))
+        return _Search(restraint, factors, step, length, too_long, crossing, again, rounds + 1)
 
     def solve_again(search: _Search) -> _Search:
-        damping = drag + search.damping * scale**2
-        return review(search, solve(system, groups, search.held, damping, search.shift))
+        damping, held, shift = restraint = once(_tightened(search, groups, region))
+        factors = solve(system, groups, held, region.drag + damping * scale**2, shift)
+        step = once(jnp.where(search.open, factors.step, search.step))
+        return review(restraint, factors, step, search.open, search.rounds)
 
-    zeros = jnp.zeros_like(scale)
-    search = review(_Search(zeros, zeros[0], held, zeros, active, jnp.int32(0)), undamped)
-    limit = 12 + len(held)
-    search = lax.while_loop(lambda s: s.open.any() & (s.rounds < limit), solve_again, search)
-    return jnp.clip(search.step, *room)
+    def unsettled(search: _Search) -> Array:
+        return search.open.any() & (search.rounds < 12 + len(scale))
+
+    none = _Restraint(jnp.zeros_like(radius), region.held, jnp.zeros_like(scale))
+    first = review(none, undamped, undamped.step, active, jnp.int32(0))
+    first = first._replace(open=first.open | (active & outdated))
+    return jnp.clip(lax.while_loop(unsettled, solve_again, first).step, region.low, region.high)
+
+
+def _tightened(search: _Search, groups: Groups, region: Region) -> _Restraint:
+    """More damping for a step that is too long, or else a stop at the first bound it crosses."""
+    (damping, held, shift), step, length = search.restraint, search.step, search.length
+    # Newton's method on 1/length, which is concave in the damping and so never overshoots.
+    pull = once(jnp.where(held, 0, region.scale**2 * step))
+    rate = groups.dot(pull, search.factors.apply(pull, groups))
+    damping += jnp.where(search.too_long, (length / region.radius - 1) * length**2 / rate, 0)
+
+    allowed = jnp.clip(step, region.low, region.high)
+    lateness = jnp.where(search.crossing, allowed / step, jnp.inf)
+    first = search.crossing & (-lateness == groups.largest(-reduce(jnp.minimum, lateness)))
+    return _Restraint(damping, held | first, jnp.where(first, allowed, shift))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.core.routines import routine
+from jaxfit.core.routines import subroutine
 
 
 class Reduction(NamedTuple):
@@ -36,9 +36,6 @@ class Tiling(NamedTuple):
     def compiled_whole(self) -> bool:
         return self.style in ("native", "spread")
 
-    def routine(self, function: Callable) -> Callable:
-        return routine(function) if self.compiled_whole else function
-
 
 LANES = 64
 NATIVE = Tiling(4, "native")
@@ -52,11 +49,17 @@ def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: in
     if rows == len(jax.tree.leaves(data)[0]):
         return update(initial, data)
 
-    def visit(index: Array, carry: Any) -> Any:
-        def cut(array: Array) -> Array:
-            return lax.dynamic_slice_in_dim(array, index * rows, rows, allow_negative_indices=False)
+    # Unless they are one part, XLA takes the reads of long columns for work for several threads.
+    long = any(array.nbytes >= 2**17 for array in jax.tree.leaves(data))
 
-        return update(carry, jax.tree.map(cut, data))
+    def cut(index: Array) -> Any:
+        return jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, index * rows, rows, allow_negative_indices=False),
+            data,
+        )
+
+    def visit(index: Array, carry: Any) -> Any:
+        return update(carry, (subroutine(cut) if long else cut)(index))
 
     return lax.fori_loop(0, (count + rows - 1) // rows, visit, initial)
 
@@ -69,33 +72,35 @@ def fold(
     tiling: Tiling,
 ) -> list[Array]:
     """Reduce each of the ``(rows, C)`` arrays that ``terms(tile)`` gives, to ``(C,)``."""
-    if tiling.style == "spread":
-        dealt = jax.tree.map(
-            lambda a: jnp.moveaxis(a.reshape(-1, LANES, *a.shape[1:-1]), 1, -1), data
-        )
-        parts = fold(terms, reductions, dealt, -(-count // LANES), NATIVE)
-        pairs = zip(parts, reductions, strict=True)
-        return [lax.reduce(part, each.neutral, each.combine, (0,))[None] for part, each in pairs]
-
-    sample = jax.tree.leaves(data)[0]
+    spread, sample = tiling.style == "spread", jax.tree.leaves(data)[0]
     neutrals = [jnp.array(each.neutral, sample.dtype) for each in reductions]
 
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
 
     def update(totals: list[Array], tile: Any) -> list[Array]:
-        values = list(terms(tile))
+        values = list(terms(jax.tree.map(_dealt, tile) if spread else tile))
         if tiling.style == "joint":
             return combine(totals, lax.reduce(values, neutrals, combine, (0,)))
         if tiling.style == "separate":
             pairs = zip(values, reductions, strict=True)
             return combine(totals, [lax.reduce(v, r.neutral, r.combine, (0,)) for v, r in pairs])
-        for row in range(tiling.rows):
+        for row in range(len(values[0])):
             totals = combine(totals, [lax.index_in_dim(v, row, keepdims=False) for v in values])
         return totals
 
-    totals = [lax.broadcast(neutral, sample.shape[-1:]) for neutral in neutrals]
-    return tiling.routine(lambda: over_tiles(update, totals, data, count, tiling.rows))()
+    totals = [lax.broadcast(each, (LANES,) if spread else sample.shape[-1:]) for each in neutrals]
+    rows = NATIVE.rows * LANES if spread else tiling.rows
+    totals = subroutine(lambda: over_tiles(update, totals, data, count, rows))()
+    if not spread:
+        return totals
+    pairs = zip(totals, reductions, strict=True)
+    return [lax.reduce(part, each.neutral, each.combine, (0,))[None] for part, each in pairs]
+
+
+def _dealt(column: Array) -> Array:
+    """One curve's points, dealt out over the lanes."""
+    return jnp.moveaxis(column.reshape(-1, LANES, *column.shape[1:-1]), 1, -1)
 
 
 def add_up(values: Array, axis: int = 0) -> Array:

@@ -1,13 +1,14 @@
 """What a chunk's points say before any model is fitted."""
 
+from functools import reduce
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxfit.core.objectives import Squares
-from jaxfit.core.points import Points, abscissa, faults, gather, present
+from jaxfit.core.points import Points, abscissa, faults, gather, present, weights
+from jaxfit.core.routines import once
 from jaxfit.core.setup import Chunk
 from jaxfit.core.sums import MAX, MIN, SUM, Tiling, fold
 
@@ -28,20 +29,19 @@ def load(chunk: Chunk, objective: Squares, tiling: Tiling) -> tuple[Points, Arra
     """The points that count, and which curves hold a value that cannot be fitted."""
     columns, dtype = chunk.columns, chunk.start.dtype
     size = len(columns["y"])
-    row = jnp.arange(size, dtype=dtype)[:, None]
+    row = jnp.arange(size, dtype=jnp.int32)[:, None]
+    wrong = reduce(lax.bitwise_or, {**faults(columns), **objective.faults(columns)}.values())
+    # A faulty point gets an infinite weight, so that the other columns need not be read again.
+    keep = present(columns) & (row < chunk.length)
+    weight = once(jnp.where(keep & wrong, jnp.inf, weights(columns, keep)))
 
-    def kept(columns: dict, row: Array) -> Array:
-        return present(columns) & (row < chunk.length)
+    def inspect(tile: tuple[Array, Array]) -> list[Array]:
+        return [tile[0], jnp.where(tile[0] > 0, tile[1], size)]
 
-    def inspect(tile: tuple[dict, Array]) -> list[Array]:
-        keep = kept(*tile)
-        wrong = jnp.stack([*faults(tile[0]).values(), *objective.faults(tile[0]).values()]).any(0)
-        return [jnp.where(keep, tile[1], size), (keep & wrong).astype(dtype)]
-
-    data = columns, jnp.broadcast_to(row, columns["y"].shape)
-    first, wrong = fold(inspect, [MIN, SUM], data, chunk.length.max(), tiling)
-    points = gather(columns, kept(columns, row), jnp.minimum(first, size).astype(jnp.int32))
-    return objective.prepare(points, columns), wrong > 0
+    data = weight, jnp.broadcast_to(row.astype(dtype), weight.shape)
+    heaviest, first = fold(inspect, [MAX, MIN], data, chunk.length.max(), tiling)
+    points = gather(columns, weight, jnp.minimum(first, size).astype(jnp.int32))
+    return objective.prepare(points, columns), heaviest == jnp.inf
 
 
 def survey(points: Points, count: Array, tiling: Tiling) -> Survey:
@@ -77,6 +77,6 @@ def flat_cost(
 
 def without(points: Points, dropped: Array) -> Points:
     """The points with the ``dropped`` ones left out, as if they had never been there."""
-    keep = (points.weight > 0) & ~dropped
-    mended = gather({"x": points.x, "y": points.y}, keep, jax.lax.argmax(keep, 0, jnp.int32))
-    return Points(mended.x, mended.y, jnp.where(keep, points.weight, 0), points.extra)
+    weight = jnp.where(dropped, 0, points.weight)
+    first = lax.argmax(weight > 0, 0, jnp.int32)
+    return gather({"x": points.x, "y": points.y, **points.extra}, weight, first)

@@ -37,7 +37,7 @@ class Model:
     signed: tuple[str, ...] = ()  # searched by factors too, once the guess has found their sign
     scales: tuple[str, ...] = ()  # the concentrations and time scales
     limits: Callable | None = None  # Survey -> {name: (low, high)}, where a search ends
-    usually_first: bool = False  # the guess's first family of nodes suits any well-measured curve
+    glance: int = 0  # how many of the guess's first nodes are enough for a well-measured curve
     required: tuple[str, ...] = ()  # parameters that the user must give
     anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
     positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
@@ -81,7 +81,7 @@ class Model:
         linear, levels = self.indices(self.linear), self.indices(self.levels)
         propose = _proposer(self.guess, self.name, self.names)
         return Guess(
-            propose, linear, levels, self.indices(self.anchored), self.built_in, self.usually_first
+            propose, linear, levels, self.indices(self.anchored), self.built_in, self.glance
         )
 
     def own_limits(self) -> Callable | None:
@@ -132,7 +132,7 @@ def model(
             guess=guess if callable(guess) else None,
             linear=(),
             signed=(),
-            usually_first=False,
+            glance=0,
         )
     return replace(
         base,

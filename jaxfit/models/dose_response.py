@@ -95,7 +95,7 @@ _COMMON: dict[str, Any] = {
 hill = built_in(
     _hill,
     guess=_guess_hill,
-    usually_first=True,
+    glance=20,
     limits=_limits,
     logarithmic=("ec50", "slope"),
     **_COMMON,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxfit.core.routines import equations
+from jaxfit.core.jaxprs import equations
 
 _REARRANGING = {
     *("broadcast_in_dim", "concatenate", "stack", "unstack", "split", "slice", "squeeze"),

@@ -6,7 +6,7 @@ every call: if a global or a closure has changed, the jaxpr or its constants cha
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array
 
 from jaxfit.core import lapack
+from jaxfit.core.jaxprs import equations, rewritten
 from jaxfit.models import jaxprs
-from jaxfit.models.powers import with_fast_powers
+from jaxfit.models.arithmetic import quicker
 
 _PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
 
@@ -37,8 +38,16 @@ class Traced:
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Array:
         inputs = zip(jax.tree.leaves(x), self.jaxpr.invars, strict=False)
         x = [column.reshape(var.aval.shape) for column, var in inputs]
-        (y,) = jax.core.eval_jaxpr(self.jaxpr, constants, *x, *params)
+        (y,) = jax.core.eval_jaxpr(self._quick, constants, *x, *params)
         return y.reshape(()) if self.pointwise else y
+
+    @cached_property
+    def reversible(self) -> bool:
+        return self.pointwise and all(e.primitive.name != "while" for e in equations(self.jaxpr))
+
+    @cached_property
+    def _quick(self) -> Any:
+        return rewritten(self.jaxpr, quicker)
 
     @lru_cache(maxsize=256)  # noqa: B019
     def is_linear(self, free: tuple[int, ...], parameters: int) -> bool:
@@ -161,8 +170,8 @@ def _analyse(probe: _Keyed) -> Traced | None:
 
 def _wrap(closed: Any, pointwise: bool) -> Traced:
     signature = jaxprs.signature(closed)
-    jaxpr = with_fast_powers(closed.jaxpr)
-    return Traced(signature, pointwise, jaxpr, hash(signature), lapack.is_called_by(jaxpr))
+    calls_lapack = lapack.is_called_by(closed.jaxpr)
+    return Traced(signature, pointwise, closed.jaxpr, hash(signature), calls_lapack)
 
 
 def _describe(const: Any) -> Hashable:

@@ -13,7 +13,7 @@ from jaxfit.models.features import Bump, bump, durations, grid
 
 def _rise_and_decay(u: Array, rise: Array, exponent: Array) -> Array:
     """e^exponent / (1 + e^(-u/rise)), with no exponential that overflows unless the whole does."""
-    scaled = u / rise
+    scaled = u * (1 / rise)  # one division for a curve, not one for each point
     early = jnp.where(scaled < 0, scaled, 0)
     return jnp.exp(exponent + early) / (1 + jnp.exp(2 * early - scaled))
 
@@ -22,7 +22,7 @@ def _bazin(
     t: Array, amplitude: Array, baseline: Array, t0: Array, rise: Array, fall: Array
 ) -> Array:
     """baseline + amplitude·e^(−u/fall) / (1 + e^(−u/rise)), with u = t − t0"""
-    return baseline + amplitude * _rise_and_decay(t - t0, rise, (t0 - t) / fall)
+    return baseline + amplitude * _rise_and_decay(t - t0, rise, (t0 - t) * (1 / fall))
 
 
 def _villar(
@@ -90,7 +90,7 @@ def _event(t: Array, y: Array, weight: Array, lowest_amplitude: Array) -> Bump:
 
 def _guess_bazin(t: Array, y: Array, weight: Array, low: dict) -> dict[str, Array]:
     event = _event(t, y, weight, low["amplitude"])
-    usual = grid(rise=[0.15, 0.04, 0.5], fall=[0.7, 1.7, 6], t0=[-2, -1.2, -0.6, -0.2, 0.4])
+    usual = grid(rise=[0.15, 0.04, 0.5], fall=[1.7, 0.7, 6], t0=[-0.6, -1.2, -0.2, -2, 0.4])
     # Two more kinds: one that rose as observing began, and one that was level until it fell.
     first = (t.min() - event.centre) / event.width
     early = grid(rise=[0.08], fall=[0.7, 1.7, 6], t0=first + np.array([-0.1, 0, 0.1, 0.25, 0.5]))
@@ -123,7 +123,7 @@ def _guess_microlens(t: Array, y: Array, weight: Array) -> dict[str, Array]:
 bazin = built_in(
     _bazin,
     guess=_guess_bazin,
-    usually_first=True,
+    glance=3,
     bounds={"amplitude": (0, None)},
     limits=lambda survey: dict.fromkeys(("rise", "fall"), durations(survey)),
     linear=("amplitude", "baseline"),

@@ -3,12 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxfit.batch.arrays import numeric
 from jaxfit.core.families import CANONICAL_LINKS
-from jaxfit.core.problem import WIDE
 from jaxfit.inference.explain import warn_with_example
 from jaxfit.models.base import Model
 from jaxfit.options import Options
@@ -70,7 +68,5 @@ def _design_model(names: tuple[str, ...]) -> Model:
 
 def _combination(design: Array, *coefficients: Array) -> Array:
     """design @ coefficients"""
-    if len(coefficients) > WIDE:
-        return (design * jnp.stack(coefficients)).sum(-1)
     first, *rest = (design[..., i] * coefficient for i, coefficient in enumerate(coefficients))
     return sum(rest, first)

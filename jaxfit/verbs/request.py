@@ -79,6 +79,7 @@ def make_setup(
         shared=named.shared,
         linear=linear,
         damped=options.method == "lm",
+        trusted=model.built_in,
         clip=bool(clip),
         robust_clip=bool(clip) and (clip.scale == "robust" or not absolute),
         readmit=bool(clip) and clip.readmit,

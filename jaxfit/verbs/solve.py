@@ -13,7 +13,7 @@ from jaxfit.batch.source import source_for
 from jaxfit.core import implicit
 from jaxfit.core.lm import select
 from jaxfit.core.objectives import Squares
-from jaxfit.core.points import gather, present
+from jaxfit.core.points import gather, present, weights
 from jaxfit.core.setup import Chunk, Settings, Setup
 from jaxfit.core.solution import Solution
 from jaxfit.core.solver import FAST_ITERATIONS, fit_chunk
@@ -167,7 +167,8 @@ def _solve(
     )
     free = jnp.array(setup.free)
     values = jnp.where(jnp.isnan(chunk.start), start, chunk.start)
-    inputs = implicit.Inputs(gather(chunk.columns, used, used.argmax(0)), values, constants)
+    points = gather(chunk.columns, weights(chunk.columns, used), used.argmax(0))
+    inputs = implicit.Inputs(points, values, constants)
     low, high = lax.stop_gradient((chunk.low[free], chunk.high[free]))
     ok, pinned = solution.status == Status.CONVERGED, low == high
     facts = implicit.Facts(ok, solution.at_bound | pinned, pinned, solution.dof)
