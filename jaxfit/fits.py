@@ -9,17 +9,16 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxfit.batch.arrays import numeric
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.evaluate import per_point
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
+from jaxfit.batch.predictors import read_predictors
 from jaxfit.batch.snapshot import Snapshot
 from jaxfit.batch.source import Source
 from jaxfit.core.families import LINKS
 from jaxfit.core.setup import Setup
 from jaxfit.core.solution import Solution
 from jaxfit.models.base import Model
-from jaxfit.ragged import Ragged
 from jaxfit.status import Status
 
 
@@ -194,31 +193,7 @@ class Fits:
 
     def points_at(self, x: Any, offset: Any = None) -> tuple[Curves, bool]:
         """New x for every curve, and whether it was a single value."""
-        several, design = isinstance(self.source.point, list), self.source.point not in ([], ())
-        if several and not (isinstance(x, tuple) and len(x) == len(self.source.point)):
-            raise ValueError(
-                f"x must be a tuple of {len(self.source.point)} predictors, as in the fit."
-            )
-        design &= not several
-        if design and hasattr(x, "columns") and set(map(str, x.columns)) >= set(self.model.names):
-            x = x[
-                [{str(column): column for column in x.columns}[name] for name in self.model.names]
-            ]
-        parts = [numeric("x", part) for part in (x if several else [x])]
-        if isinstance(parts[0], Ragged):
-            blank: Any = Ragged(np.broadcast_to(0.0, len(parts[0].values)), parts[0].offsets)
-            batch: tuple[int, ...] = (len(blank),)
-            single = False
-        else:
-            if design and parts[0].shape[-1:] != self.source.point:
-                raise ValueError(f"x must be a design matrix with {len(self.model.names)} columns.")
-            points = np.broadcast_shapes(*(part.shape[: part.ndim - design] for part in parts))
-            blank, single = np.broadcast_to(0.0, (*self.shape, *(points[-1:] or (1,)))), not points
-            batch = self.shape
-        if prod(batch) != prod(self.shape):
-            raise ValueError(f"x has {prod(batch)} curves, but {prod(self.shape)} were fitted.")
-        columns = {"x": tuple(parts) if several else parts[0], "y": blank, "offset": offset}
-        return Curves.read(columns, ("x",) if design else ()), single
+        return read_predictors(self.source, self.shape, x, offset)
 
     def mean_at(self, curves: Curves) -> np.ndarray:
         """The fitted mean at each of these curves' points, flat."""

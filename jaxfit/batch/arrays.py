@@ -51,19 +51,19 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 def _from_rows(name: str, rows: Any) -> Any:
     if set(map(type, rows)) != {np.ndarray}:
         rows = [numeric(name, [] if row is None else row) for row in rows]
-    if Ragged in set(map(type, rows)):
-        raise ValueError(
-            f"{name} has lists of lists that differ in length: give one list of curves."
-        )
-    shapes = {row.shape for row in rows}
-    if len(shapes) == 1:
-        return numeric(name, np.array(list(rows)))
-    if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+        if Ragged in set(map(type, rows)):
+            raise ValueError(
+                f"{name} has lists of lists that differ in length: give one list of curves."
+            )
+    try:
+        lengths, values = np.fromiter(map(len, rows), int, len(rows)), np.concatenate(list(rows))
+    except (TypeError, ValueError):
         raise ValueError(
             f"{name} must be an array, or a list of 1-D arrays with one for each curve."
-        )
-    lengths = np.fromiter(map(len, rows), int, len(rows))
-    return Ragged(numeric(name, np.concatenate(list(rows))), offsets_of(lengths))
+        ) from None
+    if (lengths == lengths[0]).all():
+        return numeric(name, values.reshape(len(rows), *rows[0].shape))
+    return Ragged(numeric(name, values), offsets_of(lengths))
 
 
 def _from_arrow_lists(name: str, lists: Any) -> Ragged:

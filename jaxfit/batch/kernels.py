@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaxfit.batch.layout import Demands
-from jaxfit.core.problem import WIDE
+from jaxfit.core.linalg import WIDE
 from jaxfit.core.setup import Chunk, Function, Settings, Setup
 from jaxfit.core.solver import fit_chunk
 from jaxfit.core.starts import Guess, find_starts

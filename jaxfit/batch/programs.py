@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.batch.layout import Demands, Layout, compiler_options
+from jaxfit.batch.layout import Demands, Layout
 from jaxfit.core.routines import once, routine
 from jaxfit.core.setup import Function
 from jaxfit.core.sums import Tiling
+
+_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 
 
 class Kernel(Protocol):
@@ -103,8 +105,24 @@ def program(
 
     points = lowered.out_info[1]
     return Program(
-        lowered.compile(compiler_options(device, layout.tiling)),
+        lowered.compile(_compiler_options(device, layout.tiling)),
         unpack,
         edges[-1],
         points and points.dtype,
     )
+
+
+def _compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
+    if device.platform != "cpu":
+        return {}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if tiling.compiled_whole:
+        options["xla_backend_optimization_level"] = 1  # for such short loops more is only slower
+        # A routine can call neither the YNNPACK library nor XLA's thread pool.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        # Where it sees work for two threads, XLA would rather take a routine apart again.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if _VERSION < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
+    return options

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from jaxfit.batch import layout as layouts
-from jaxfit.batch.arrays import offsets_of, spans
 from jaxfit.batch.curves import Curves
+from jaxfit.batch.dealing import deal
 from jaxfit.batch.layout import Layout
-from jaxfit.batch.programs import Kernel, Program, program
+from jaxfit.batch.outputs import Outputs
+from jaxfit.batch.programs import Kernel, program
 from jaxfit.batch.source import Source
 from jaxfit.batch.staging import Block, Stage
 from jaxfit.core.setup import Chunk
@@ -41,7 +42,7 @@ def run(
     # Two workers to an accelerator, so that one's transfers overlap the other's compute.
     workers = 2 * len(machine.devices) if machine.accelerated else cores()
     devices = machine.devices if machine.accelerated else machine.devices[:1]
-    outputs = _Outputs(lengths, source.dtype)
+    outputs = Outputs(lengths, source.dtype)
 
     def run_layout(layout: Layout, blocks: list[np.ndarray]) -> None:
         function, constants = source.for_length(layout.width)
@@ -69,7 +70,7 @@ def run(
 
         _share(work, blocks, len(stages))
 
-    dealt = layouts.deal(lengths, per_curve.labels, curves.classes, demands, machine.accelerated)
+    dealt = deal(lengths, per_curve.labels, curves.classes, demands, machine.accelerated)
     for layout, slots in dealt:
         run_layout(layout, _blocks(slots, layout, workers))
     return outputs.unpack(outputs.table), outputs.points
@@ -77,41 +78,6 @@ def run(
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class _Outputs:
-    def __init__(self, lengths: np.ndarray, dtype: np.dtype) -> None:
-        self.lengths = lengths
-        self.table = np.empty((0, 0), dtype)
-        self.points: np.ndarray | None = None
-
-    def allocate(self, compiled: Program) -> None:
-        if self.table.size:
-            return
-        self.table = np.empty((compiled.rows, len(self.lengths)), self.table.dtype)
-        self.unpack = compiled.unpack
-        if compiled.point_dtype is not None:
-            self.offsets = offsets_of(self.lengths)
-            self.points = np.empty(self.offsets[-1], compiled.point_dtype)
-
-    def store(self, block: Block, table: jax.Array, points: jax.Array | None) -> None:
-        chunks, lanes = block.slots.shape
-        found = np.asarray(table)[:, : chunks * lanes]
-        self.table[:, block.positions] = found[:, block.filled]
-        if self.points is None:
-            return
-        lengths = self.lengths[block.positions]
-        longest = lengths.max()
-        values = np.asarray(points)[:chunks, :longest].swapaxes(1, 2)
-        values = values.reshape(chunks * lanes, longest)[block.filled]
-        values = (
-            values[np.arange(longest) < lengths[:, None]] if lengths.min() < longest else values
-        )
-        if isinstance(block.positions, slice):
-            begin = self.offsets[block.positions.start]
-            self.points[begin : begin + values.size] = values.ravel()
-        else:
-            self.points[spans(self.offsets[block.positions], lengths)] = values.ravel()
 
 
 def _blocks(slots: np.ndarray, layout: Layout, workers: int) -> list[np.ndarray]:

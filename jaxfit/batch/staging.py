@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfit.batch.curves import Curves
-from jaxfit.batch.layout import EMPTY, Layout
+from jaxfit.batch.dealing import EMPTY
+from jaxfit.batch.layout import Layout
 from jaxfit.core.setup import Chunk
 
 _CACHED = 2**15  # values that fit the processor's cache with room to spare

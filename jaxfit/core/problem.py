@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.core.groups import Groups
+from jaxfit.core.jacobians import backward, by_differences, forward
 from jaxfit.core.linalg import WIDE, Normal, Triangle, matmul
 from jaxfit.core.lm import Local
 from jaxfit.core.objectives import Terms
@@ -165,7 +166,7 @@ class Problem:
             return objective.outputs(*self._bind(free, fixed), point)
 
         terms = objective.terms(outputs(free), point)
-        jacobians = (_gradients if self._reverse_mode else _jacobians)(outputs, free)
+        jacobians = (backward if self._reverse_mode else forward)(outputs, free)
         probe = jnp.zeros_like(point.y)
         if not self.setup.trusted:
             probe = reduce(lax.add, map(_total, jacobians))
@@ -173,7 +174,7 @@ class Problem:
         # nearly always the true derivative there, and the sturdy pass makes sure.
         spare = jax.tree.map(jnp.zeros_like, jacobians)
         if differences:
-            spare = _differences(outputs, free)
+            spare = by_differences(outputs, free)
         jacobians = jax.tree.map(lambda a, b: jnp.where(jnp.isfinite(a), a, b), jacobians, spare)
         rows = [
             [*(column * factor for column in jacobian), residual]
@@ -182,36 +183,6 @@ class Problem:
             for jacobian, (residual, factor) in zip(jacobians, terms.rows, strict=True)
         ]
         return terms.cost, rows, probe
-
-
-def _jacobians(outputs: Callable, free: Any) -> list:
-    """Each output's derivatives: a list by parameter, or one array if ``free`` is an array."""
-    if not isinstance(free, list):
-        return [jnp.moveaxis(jacobian, -1, 0) for jacobian in jax.jacfwd(outputs)(free)]
-    # One jacfwd per parameter drops the terms that do not depend on it, and their NaNs with them.
-    columns = [jax.jacfwd(lambda *p: outputs(p), argnums=i)(*free) for i in range(len(free))]
-    return [list(jacobian) for jacobian in zip(*columns, strict=True)]
-
-
-def _gradients(outputs: Callable, free: list) -> list:
-    """``_jacobians`` for outputs that are single numbers."""
-    count = len(outputs(free))
-    return [jax.grad(lambda free, i: outputs(free)[i])(free, i) for i in range(count)]
-
-
-def _differences(outputs: Callable, free: Any) -> list:
-    """One-sided differences, shaped like ``_jacobians``, from whichever side changes less."""
-    centre = jnp.stack(list(free))
-    steps = jnp.finfo(centre.dtype).eps ** 0.5 * jnp.where(centre == 0, 1, jnp.abs(centre))
-    steps = jnp.concatenate([steps, -steps])
-    moves = jnp.tile(jnp.eye(len(centre), dtype=centre.dtype), (2, 1)) * steps[:, None]
-    jacobians = []
-    for moved, here in zip(jax.vmap(outputs)(centre + moves), outputs(free), strict=True):
-        up, down = jnp.split(((moved - here).T / steps).T, 2)
-        slope = jnp.where(jnp.isnan(down) | (jnp.abs(up) < jnp.abs(down)), up, down)
-        slope = jnp.where(jnp.isfinite(slope), slope, 0)
-        jacobians.append(list(slope) if isinstance(free, list) else slope)
-    return jacobians
 
 
 def _total(jacobian: Any) -> Array:

@@ -34,7 +34,6 @@ class Setup(NamedTuple):
     linear: bool = False  # the cost is quadratic in the free parameters
     damped: bool = True
     sturdy: bool = False  # QR for the normal equations, and differences where autodiff fails
-    trusted: bool = False  # where autodiff fails on this model, the derivative is zero
     clip: bool = False
     robust_clip: bool = False  # clip in units of the residuals' own scale
     readmit: bool = False
@@ -42,6 +41,7 @@ class Setup(NamedTuple):
     signed: tuple[int, ...] = ()  # searched by factors too, on whichever side of zero they start
     scales: tuple[int, ...] = ()  # parameters that mean nothing if their error exceeds them
     limits: Callable | None = None  # the model's own bounds for a Survey: {index: (low, high)}
+    trusted: bool = False  # where autodiff fails on this model, the derivative is zero
 
 
 class Settings(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.core import lm
+from jaxfit.core.box import Box
 from jaxfit.core.covariance import invert, sandwich, separated
 from jaxfit.core.families import Family
 from jaxfit.core.linalg import diagonal
@@ -17,15 +18,6 @@ from jaxfit.core.routines import once
 from jaxfit.core.setup import Settings
 from jaxfit.core.survey import Survey, flat_cost
 from jaxfit.status import Status
-
-
-class Box(NamedTuple):
-    """The free parameters' bounds, ``(P, C)``, and whether each is the model's own."""
-
-    low: Array
-    own_low: Array
-    high: Array
-    own_high: Array
 
 
 class Solution(NamedTuple):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit.core import clipping
+from jaxfit.core.box import bounds
 from jaxfit.core.groups import Groups
 from jaxfit.core.linalg import solve
 from jaxfit.core.objectives import Squares
@@ -16,7 +17,6 @@ from jaxfit.core.problem import Problem
 from jaxfit.core.routines import once
 from jaxfit.core.rows import numbers, pick, placed
 from jaxfit.core.setup import Chunk, Setup
-from jaxfit.core.solver import bounds
 from jaxfit.core.steps import Region, constrained_step
 from jaxfit.core.sums import Tiling, add_up
 from jaxfit.core.survey import load, survey, without

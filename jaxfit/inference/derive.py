@@ -26,7 +26,6 @@ from jaxfit.messages import unknown
 from jaxfit.models.base import Model
 
 RANGE = "x_min", "x_max", "x_min_positive"
-_ANGLES = ("phi31",)  # of the models' own quantities
 
 
 class Quantity(NamedTuple):
@@ -74,7 +73,7 @@ def read_quantities(
         source = source_for(wrapped, (len(RANGE),), fits.source.dtype)
         source.for_length(1)  # now, while its closure holds what the caller meant
         positive = own and wanted in model.positive_quantities
-        found[name] = Quantity(source, positive, own and wanted in _ANGLES)
+        found[name] = Quantity(source, positive, own and wanted in model.angles)
     return {name: quantity for name, quantity in found.items() if quantity is not earlier.get(name)}
 
 

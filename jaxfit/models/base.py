@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from importlib import import_module
-from numbers import Real
 from typing import Any
 
 import jax
@@ -14,7 +13,8 @@ import numpy as np
 
 from jaxfit.core.starts import Guess
 from jaxfit.messages import unknown
-from jaxfit.models.tracing import explaining
+from jaxfit.models.advice import explaining
+from jaxfit.models.signature import read_signature
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,7 @@ class Model:
     required: tuple[str, ...] = ()  # parameters that the user must give
     anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
     positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
+    angles: tuple[str, ...] = ()  # quantities that come round again after 2π
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", self.function.__doc__)
@@ -144,7 +145,7 @@ def model(
 
 
 def as_model(function: Callable, p0: Any = None) -> Model:
-    """Read a function's parameters from its signature. ``p0`` gives the length of ``*args``."""
+    """A model as it is, or a plain function as a model."""
     if isinstance(function, Model):
         return function
     if not callable(function):
@@ -152,37 +153,7 @@ def as_model(function: Callable, p0: Any = None) -> Model:
             f"The model must be a function of (x, *parameters), such as jaxfit.models.line, not "
             f"{type(function).__name__}."
         )
-    inner: Any = function
-    preset: dict[str, Any] = {}
-    while isinstance(inner, partial):
-        inner, preset = inner.func, {**inner.keywords, **preset}
-    name = getattr(inner, "__name__", getattr(inner, "name", type(inner).__name__))
-    originals = inspect.signature(inner).parameters
-    parameters = originals if inner is function else inspect.signature(function).parameters
-
-    by_position: list[str] = []
-    by_keyword: list[str] = []
-    defaults = {}
-    for parameter in list(parameters.values())[1:]:
-        key, default = parameter.name, parameter.default
-        numeric = isinstance(default, Real) and not isinstance(default, bool)
-        setting = not numeric or originals[key].kind is parameter.KEYWORD_ONLY
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            if p0 is None or isinstance(p0, Mapping):
-                raise TypeError(
-                    f"The model {name} takes *{key}, so p0 must be a sequence of starts."
-                )
-            by_position += [f"{key}{i}" for i in range(len(p0) - len(by_position))]
-        elif parameter.kind is parameter.VAR_KEYWORD or key in preset:
-            continue
-        elif default is parameter.empty or not setting:
-            skipped = len(by_position) + 1 != list(parameters).index(key)
-            named = skipped or parameter.kind is parameter.KEYWORD_ONLY
-            (by_keyword if named else by_position).append(key)
-            if numeric:
-                defaults[key] = float(default)
-    if not by_position + by_keyword:
-        raise TypeError(f"The model {name} has no parameters: it must take (x, *parameters).")
+    name, by_position, by_keyword, defaults = read_signature(function, p0)
     if by_keyword:
         function = partial(_call_with_keywords, function, tuple(by_keyword))
     return Model(function, name, (*by_position, *by_keyword), defaults)

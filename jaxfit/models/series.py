@@ -64,6 +64,7 @@ def fourier(n: int) -> Model:
         levels=("mean",),
         required=("period",),
         anchored=("epoch",),
+        angles=("phi31",),
         quantities=dict([("r21", _r21), ("phi31", _phi31)][: n - 1]),
     )
 

@@ -17,6 +17,7 @@ from jax import Array
 from jaxfit.core import lapack
 from jaxfit.core.jaxprs import equations, rewritten
 from jaxfit.models import jaxprs
+from jaxfit.models.advice import explaining
 from jaxfit.models.arithmetic import quicker
 
 _PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
@@ -106,43 +107,6 @@ class Tracer:
             return jax.make_jaxpr(model)(x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)
 
 
-class explaining:
-    """Turns JAX's complaints about a function that it cannot trace into what to change."""
-
-    def __init__(self, subject: str) -> None:
-        self.subject = subject
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        errors = jax.errors
-        if isinstance(error, errors.TracerArrayConversionError):
-            advice = (
-                "calls numpy or scipy on its arguments. Use jax.numpy instead (import jax.numpy as "
-                "jnp; jnp.exp for np.exp), and jax.scipy for scipy."
-            )
-        elif isinstance(error, errors.TracerBoolConversionError) or _says(error, "truth value"):
-            advice = (
-                "uses a Python `if`, `and`, `or`, `min` or `max` on its arguments. Use "
-                "jax.numpy's jnp.where(condition, a, b), jnp.minimum or jnp.maximum instead."
-            )
-        elif isinstance(error, errors.NonConcreteBooleanIndexError) or _says(error, "immutable"):
-            advice = (
-                "selects or assigns by index. Use jax.numpy's jnp.where(condition, a, b) instead."
-            )
-        elif isinstance(
-            error, errors.ConcretizationTypeError | errors.TracerIntegerConversionError
-        ) or _says(error, "converted to Python scalars"):
-            advice = (
-                "turns an argument into a Python number, as float(), int() and the math module "
-                "do. Use jax.numpy instead (import jax.numpy as jnp; jnp.exp for math.exp)."
-            )
-        else:
-            return
-        raise TypeError(f"{self.subject} {advice}") from error
-
-
 @dataclass(frozen=True)
 class _Keyed:
     signature: Hashable
@@ -177,7 +141,3 @@ def _wrap(closed: Any, pointwise: bool) -> Traced:
 def _describe(const: Any) -> Hashable:
     traced = isinstance(const, jax.core.Tracer)
     return np.shape(const), None if traced else np.asarray(const).tobytes()
-
-
-def _says(error: BaseException | None, words: str) -> bool:
-    return isinstance(error, TypeError | ValueError) and words in str(error)

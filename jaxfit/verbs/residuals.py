@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxfit.batch.source import Source
+from jaxfit.models.advice import explaining
 from jaxfit.models.base import Model
-from jaxfit.models.tracing import explaining
 
 # The engine leaves out a point whose x is NaN, but here what NaN means is up to the function.
 _STAND_INS = {"nan": 1.75e308, "posinf": 1.76e308, "neginf": -1.76e308}

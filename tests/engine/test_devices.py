@@ -29,8 +29,8 @@ def fit_on_every_device():
     patch, used = pytest.MonkeyPatch(), set()
     as_if_accelerated(patch)
     patch.setattr(layout, "_ACCELERATOR_CELLS", 24 * 512)
-    store = schedule._Outputs.store
-    patch.setattr(schedule._Outputs, "store", lambda *a: (used.update(a[2].devices()), store(*a)))
+    store = schedule.Outputs.store
+    patch.setattr(schedule.Outputs, "store", lambda *a: (used.update(a[2].devices()), store(*a)))
     x, y, sigma = decays(20_000)
     with jax.enable_x64(True):
         on_device = jnp.asarray(y)

@@ -1,0 +1,37 @@
+"""The bounds that a chunk's parameters are held within."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxfit.core.groups import Groups
+from jaxfit.core.routines import once
+from jaxfit.core.rows import pick, placed
+from jaxfit.core.setup import Chunk, Setup
+from jaxfit.core.survey import Survey
+
+
+class Box(NamedTuple):
+    """The free parameters' bounds, ``(P, C)``, and whether each is the model's own."""
+
+    low: Array
+    own_low: Array
+    high: Array
+    own_high: Array
+
+
+def bounds(setup: Setup, chunk: Chunk, summary: Survey, groups: Groups) -> Box:
+    """The free parameters' bounds: the user's, or else the model's own, widened to the start."""
+    limits = setup.limits(summary) if setup.limits else {}
+    sides = []
+    for side, (given, widen) in enumerate([(chunk.low, jnp.fmin), (chunk.high, jnp.fmax)]):
+        sign, given = 2 * side - 1, pick(given, setup.free)
+        own = jnp.full_like(chunk.start, jnp.nan)
+        own = placed([pair[side] for pair in limits.values()], limits, own)
+        own = pick(jnp.where(jnp.isnan(own), sign * jnp.inf, widen(own, chunk.start)), setup.free)
+        if setup.shared:
+            widest = groups.largest(jnp.where(summary.n_points > 0, sign * own, -jnp.inf))
+            own = own.at[-setup.shared :].set(sign * widest[-setup.shared :])
+        sides += [once(jnp.where(jnp.isnan(given), own, given)), jnp.isnan(given)]
+    return Box(*sides)

@@ -1,0 +1,65 @@
+"""The forms that computations are rewritten into for speed give what the plain ones do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxfit
+from jaxfit.core.jaxprs import rewritten
+from jaxfit.core.reductions import in_stages
+from jaxfit.models.arithmetic import quicker
+from tests.engine.common import scipy_fit, values
+
+
+def rewrite(function, rule, *args):
+    closed = jax.make_jaxpr(function)(*args)
+    jaxpr = rewritten(closed.jaxpr, rule)
+    assert str(jaxpr) != str(closed.jaxpr)
+    return lambda *args: jax.core.eval_jaxpr(jaxpr, closed.consts, *args)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((72, 8), 0), ((8, 256), 1)])
+def test_reductions_in_stages_agree_with_numpy(shape, axis):
+    def reductions(xp, a):
+        names = "sum", "min", "max", "argmin", "argmax"
+        flags = xp.any(a > 8, axis), xp.all(a > 0, axis)
+        return *(getattr(xp, name)(a, axis) for name in names), *flags
+
+    array = np.random.default_rng(0).integers(0, 10, shape).astype(np.float32)  # with many ties
+    array[3, 5], array[6, 2] = np.nan, -np.inf
+    staged = rewrite(lambda a: reductions(jnp, a), lambda e: in_stages(e, lambda a: a), array)
+    for found, expected in zip(jax.jit(staged)(array), reductions(np, array), strict=True):
+        assert_array_equal(found, expected)
+
+
+def test_a_quotient_keeps_its_value_and_has_the_textbook_derivatives():
+    above, below = np.array([3.0, -7.0, 1e200]), np.array([49.0, 0.1, 1e200])
+    with jax.enable_x64(True):
+        divide = rewrite(jnp.divide, quicker, above, below)
+        slopes = jax.grad(lambda *args: divide(*args)[0].sum(), (0, 1))(above, below)
+        assert_array_equal(divide(above, below)[0], above / below)
+    assert_allclose(slopes, [1 / below, -above / below / below], rtol=1e-15)
+
+
+@pytest.mark.parametrize("looped", [False, True])
+def test_many_parameters_with_and_without_reverse_mode(looped):
+    def lines(xp, x, *params):
+        peaks = zip(params[::3], params[1::3], params[2::3], strict=True)
+        return sum(height / (1 + ((x - at) / width) ** 2) for height, at, width in peaks)
+
+    def model(x, *params):
+        y = lines(jnp, x, *params)
+        if looped:  # a while loop has no reverse mode
+            y = jax.lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, 2 * s[1]), (0, y / 2))[
+                1
+            ]
+        return y
+
+    x, start = np.linspace(0, 12, 70), [3, 2, 0.5, 5, 6, 0.8, 2, 10, 0.4]
+    y = lines(np, x, *start) + np.random.default_rng(0).normal(0, 0.05, 70)
+    result = jaxfit.fit(model, x, y, 0.05, p0=start)
+    expected = scipy_fit(lambda *args: lines(np, *args), x, y, 0.05, start)
+    assert_allclose(values(result.params), expected.x, rtol=1e-6)
+    assert_allclose(result.cov, np.linalg.inv(expected.jac.T @ expected.jac), rtol=1e-3, atol=1e-9)
