@@ -1,7 +1,12 @@
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
+
+# Most of the time goes to compiling, so the processes of one run share what they compile.
+_PROGRAMS = TemporaryDirectory(prefix="jaxfit-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _PROGRAMS.name)
 
 
 @pytest.fixture(scope="session")

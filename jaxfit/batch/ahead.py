@@ -26,12 +26,9 @@ def compile_ahead(job: Job) -> None:
     _seen.add(key)
     rows, start = job.curves.lengths.argmax(0, keepdims=True), np.ones((len(job.start), 1))
     with ThreadPoolExecutor(3) as pool:
-        runs: list[Future] = (
-            [pool.submit(job.attempt, start, 1, rows, sturdy=True)] if sturdy else []
-        )
-        runs += [
-            pool.submit(job.attempt, start, 1, rows),
-            pool.submit(job.run, guess, start, np.True_, rows),
-        ]
+        runs: list[Future] = [pool.submit(job.attempt, start, 1, rows)]
+        if sturdy:
+            runs.append(pool.submit(job.attempt, start, 1, rows, sturdy=True))
+        runs.append(pool.submit(job.run, guess, start, np.True_, rows))
     for run in runs:
         run.result()

@@ -48,7 +48,7 @@ def machine() -> Machine:
 
 def impatience(count: int) -> float:
     """The share of a chunk's curves that it need not wait for, in a batch of this many."""
-    return 1 / 16 if count > (_ACCELERATOR_LANES if machine().accelerated else 2 * LANES) else 0
+    return 1 / 16 if count > (_ACCELERATOR_LANES if machine().accelerated else 8 * LANES) else 0
 
 
 def length_classes(lengths: np.ndarray) -> dict[int, int]:

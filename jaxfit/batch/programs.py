@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
+from threading import RLock
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,11 +12,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.batch.layout import Demands, Layout
-from jaxfit.core.routines import once, routine
+from jaxfit.core.routines import ROUTINE_OPTIONS, once, routine
 from jaxfit.core.setup import Function
 from jaxfit.core.sums import Tiling
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
+# Tracing holds the GIL and compiling does not. By taking turns, threads overlap the two.
+_TRACING = RLock()
 
 
 class Kernel(Protocol):
@@ -87,6 +90,7 @@ def program(
     seen: dict[str, Any] = {}
     arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
     with (
+        _TRACING,
         jax.enable_x64(x64),
         jax.default_device(device),
         jax.numpy_rank_promotion("allow"),  # whatever the user has chosen for their own code
@@ -117,12 +121,7 @@ def _compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
         return {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if tiling.compiled_whole:
-        options["xla_backend_optimization_level"] = 1  # for such short loops more is only slower
-        # A routine can call neither the YNNPACK library nor XLA's thread pool.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        # Where it sees work for two threads, XLA would rather take a routine apart again.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        options |= ROUTINE_OPTIONS
     if _VERSION < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
     return options

@@ -81,8 +81,9 @@ def cores() -> int:
 
 
 def _blocks(slots: np.ndarray, layout: Layout, workers: int) -> list[np.ndarray]:
-    """The chunks in calls as full as they can be while every worker has several to take."""
-    size = min(layout.chunks, -(-len(slots) // (4 * workers)))
+    """The chunks in calls: one for each worker if they are few, and otherwise several each."""
+    share = -(-len(slots) // workers)
+    size = min(max(share // 4, layout.chunks // 4, 1), share, layout.chunks)
     return [slots[begin : begin + size] for begin in range(0, len(slots), size)]
 
 

@@ -24,12 +24,15 @@ class Box(NamedTuple):
 def bounds(setup: Setup, chunk: Chunk, summary: Survey, groups: Groups) -> Box:
     """The free parameters' bounds: the user's, or else the model's own, widened to the start."""
     limits = setup.limits(summary) if setup.limits else {}
-    sides = []
+    limited, start = (
+        [index for index in limits if index in setup.free],
+        pick(chunk.start, setup.free),
+    )
+    sides, unset = [], jnp.full_like(start, jnp.nan)
     for side, (given, widen) in enumerate([(chunk.low, jnp.fmin), (chunk.high, jnp.fmax)]):
         sign, given = 2 * side - 1, pick(given, setup.free)
-        own = jnp.full_like(chunk.start, jnp.nan)
-        own = placed([pair[side] for pair in limits.values()], limits, own)
-        own = pick(jnp.where(jnp.isnan(own), sign * jnp.inf, widen(own, chunk.start)), setup.free)
+        own = placed([limits[i][side] for i in limited], map(setup.free.index, limited), unset)
+        own = jnp.where(jnp.isnan(own), sign * jnp.inf, widen(own, start))
         if setup.shared:
             widest = groups.largest(jnp.where(summary.n_points > 0, sign * own, -jnp.inf))
             own = own.at[-setup.shared :].set(sign * widest[-setup.shared :])

@@ -79,7 +79,7 @@ def minimize(task: Task, state: State, patience: Array) -> State:
     """Step until no more than ``patience`` lanes are still running."""
 
     def busy(state: State) -> Array:
-        return (state.status == RUNNING).sum() > patience
+        return (state.status == RUNNING).sum(dtype=jnp.int32) > patience
 
     return subroutine(lambda: lax.while_loop(busy, lambda state: _step(task, state), state))()
 

@@ -28,6 +28,15 @@ _SELF_CONTAINED = frozenset(
     stop_gradient sub tan tanh tile transpose unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
+# A program that holds routines must be compiled with these.
+ROUTINE_OPTIONS = {
+    "xla_backend_optimization_level": 1,  # for such short loops more is only slower
+    "xla_cpu_experimental_ynn_fusion_type": "",  # a routine cannot call the YNNPACK library
+    # Nor can it call the thread pool. And folding moves constants in, leaving arguments unread.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,constant_folding",
+    # With this it sees less work for several threads, for which it would take a routine apart.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 _tracing = ContextVar("tracing a routine", default=False)
 
 

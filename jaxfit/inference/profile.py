@@ -21,9 +21,7 @@ from jaxfit.inference.groups import group_labels
 from jaxfit.inference.noise import critical_value
 from jaxfit.inference.refits import copies, estimates, reported, settled
 from jaxfit.inference.tether import tethered
-from jaxfit.inference.traits import (
-    shared_indices,
-)
+from jaxfit.inference.traits import shared_indices
 from jaxfit.inference.wald import Limits
 
 _BLOCK = 2**22  # points in a round

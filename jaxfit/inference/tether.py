@@ -68,6 +68,10 @@ class _Function:
     def calls_lapack(self) -> bool:
         return self.model.calls_lapack or self.quantity.calls_lapack
 
+    @property
+    def reversible(self) -> bool:
+        return self.model.reversible and self.quantity.reversible
+
     def __call__(self, constants: Sequence[Array], x: Any, params: Sequence[Array]) -> Any:
         *extent, target, stiffness = params[-len(_ROWS) :]
         point = jnp.stack(extent) if self.quantity.pointwise else jnp.stack(extent)[None]

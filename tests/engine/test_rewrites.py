@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfit
 from jaxfit.core.jaxprs import rewritten
 from jaxfit.core.reductions import in_stages
+from jaxfit.core.routines import ROUTINE_OPTIONS, once, routine, subroutine
 from jaxfit.models.arithmetic import quicker
 from tests.engine.common import scipy_fit, values
 
@@ -63,3 +64,15 @@ def test_many_parameters_with_and_without_reverse_mode(looped):
     expected = scipy_fit(lambda *args: lines(np, *args), x, y, 0.05, start)
     assert_allclose(values(result.params), expected.x, rtol=1e-6)
     assert_allclose(result.cov, np.linalg.inv(expected.jac.T @ expected.jac), rtol=1e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize("finish", [jnp.abs, jnp.sort])  # a sort leaves only the parts as routines
+def test_a_routine_may_take_large_constants_and_leave_arguments_unread(finish):
+    table, x = np.arange(5000, dtype=np.float32), np.ones(5000, np.float32)
+
+    def function(x, unread):
+        doubled = 2 * jnp.asarray(table)
+        return finish(subroutine(lambda: x * doubled)() + once(doubled) + table)
+
+    compiled = jax.jit(routine(function), compiler_options=ROUTINE_OPTIONS)
+    assert_array_equal(compiled(x, x + 1), 5 * table)

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +64,7 @@ def test_a_changed_closure_is_read_anew_and_an_old_one_is_kept():
 
 def test_the_intervals_of_an_angle_run_on_past_zero():
     model = jaxfit.model(models.line, quantities={"phi31": lambda slope: slope % (2 * jnp.pi)})
+    model = replace(model, angles=("phi31",))
     y = hogg.y - hogg.x  # leaves a slope within its error of zero
     line, result = stats.linregress(hogg.x, y), jaxfit.fit(model, hogg.x, y).derive("phi31")
     expected = np.array(stats.t.interval(0.95, 18, line.slope, line.stderr))
