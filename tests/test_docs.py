@@ -1,6 +1,8 @@
-"""The Python in the README and the manual runs, and their links lead somewhere."""
+"""The Python in the README, the manual and the docstrings runs, and links lead somewhere."""
 
+import doctest
 import re
+from importlib import import_module
 from pathlib import Path
 
 import matplotlib
@@ -9,6 +11,7 @@ from matplotlib import pyplot
 
 ROOT = Path(__file__).parents[1]
 PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MODULES = [path for path in sorted(ROOT.glob("jaxfit/**/*.py")) if b">>>" in path.read_bytes()]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -37,6 +40,14 @@ def test_the_code_runs_and_its_assertions_hold(name, tmp_path, monkeypatch):
     for block in python_of(PAGES[name]):
         exec(compile(block, PAGES[name], "exec"), variables)
     pyplot.close("all")
+
+
+@pytest.mark.parametrize("path", MODULES, ids=lambda path: path.stem)
+def test_a_docstring_prints_what_it_shows(path):
+    module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert attempted
+    assert not failed
 
 
 @pytest.mark.parametrize("name", PAGES)
