@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxfit.core.families import Family
 from jaxfit.core.groups import Groups
@@ -42,14 +42,14 @@ def sandwich(problem: Problem, params: Array, factors: Factors) -> tuple[Array, 
     objective, groups = problem.setup.objective, problem.groups
     assert isinstance(objective, Robust)
     counted = problem.points.weight > 0
-    misfit = jnp.where(counted, problem.terms(params).misfit, 0)  # a failed curve's may be NaN
+    misfit = once(jnp.where(counted, problem.terms(params).misfit, 0))  # a failed curve's is NaN
     _, slope, curvature = objective.shape(misfit, problem.values[-1])
     stand_in = objective.working_curvature(slope, curvature)
     along = jnp.where(counted[:, None], factors.project(problem.rows(params)[:, :-1]), 0)
 
     def moment(weight: Array) -> Array:
-        weight = jnp.where(stand_in > 0, weight / stand_in, 0)
-        return jnp.einsum("nc,nic,njc->ijc", weight, along, along, precision=lax.Precision.HIGHEST)
+        weight = once(jnp.where(stand_in > 0, weight / stand_in, 0))
+        return matmul(along.swapaxes(0, 1), along * weight[:, None])
 
     bread = Normal(jnp.pad(moment(curvature), ((0, 1), (0, 1), (0, 0))))
     exact = eliminate(bread, groups, factors.weights == 0)
@@ -73,10 +73,10 @@ def separated(problem: Problem, params: Array, system: System, held: Array, tol:
     groups, points = problem.groups, problem.points
     low, high = problem.setup.objective.domain
     certain = ((points.y == low) | (points.y == high)) & (points.weight > 0)
-    certain &= problem.terms(params).cost < jnp.maximum(100 * tol**2, 1e-8)
+    certain = once(certain & (problem.terms(params).cost < jnp.maximum(100 * tol**2, 1e-8)))
     factors = eliminate(system, groups, held)
-    along = jnp.where(certain[:, None], factors.project(problem.rows(params)[:, :-1]), 0)
+    along = once(jnp.where(certain[:, None], factors.project(problem.rows(params)[:, :-1]), 0))
     # Each parameter's variance, and the part of it that comes from those points.
-    lever = factors.basis * jnp.sqrt(factors.weights)
-    part = (matmul(along, lever.swapaxes(0, 1)) ** 2).sum(0)
+    lever = once(factors.basis * jnp.sqrt(factors.weights))
+    part = once(matmul(along, lever.swapaxes(0, 1)) ** 2).sum(0)
     return groups.join(part) > 0.5 * (lever**2).sum(1)

@@ -101,7 +101,7 @@ class Factors(NamedTuple):
 
     def project(self, rows: Array) -> Array:
         """``(N, P, C)`` rows of J in the basis that makes J orthonormal."""
-        return matmul(rows, self.basis * jnp.sqrt(self.weights))
+        return matmul(*once((rows, self.basis * jnp.sqrt(self.weights))))
 
     def inverse(self) -> Array:
         return matmul(self.basis * self.weights, self.basis.swapaxes(0, 1))
@@ -167,10 +167,11 @@ def matmul(left: Array, right: Array) -> Array:
     """A matrix product in each lane."""
     if len(right) <= 12:
         return add_up(left[:, :, None] * right, axis=1)
-    if not in_routine() or len(right) > 64:
+    if not in_routine() or right.shape[1] > 64 or right.shape[2] == 1:
         # On a GPU the default precision is TF32, which ruins normal equations.
         return jnp.einsum("ikc,kjc->ijc", left, right, precision=lax.Precision.HIGHEST)
 
+    # A routine cannot call the library for it, and over many lanes a loop is faster anyway.
     def add_term(k: Array, total: Array) -> Array:
         return total + lax.dynamic_index_in_dim(left, k, 1) * lax.dynamic_index_in_dim(right, k, 0)
 
