@@ -22,7 +22,7 @@ class Source:
         self._tracer = Tracer(model.function, model.name, x, len(model.names), model.built_in)
         self._whole: dict[int, tuple[Traced, list]] = {}
         with jax.enable_x64(self.x64):
-            self._point = self._kept(self._tracer.pointwise())
+            self._point = self._tracer.pointwise()
 
     def __reduce__(self) -> tuple:
         return source_for, (self.model, self.point, self.dtype)
@@ -37,16 +37,8 @@ class Source:
             return self._point
         if length not in self._whole:
             with jax.enable_x64(self.x64):
-                self._whole[length] = self._kept(self._tracer.whole(length))
+                self._whole[length] = self._tracer.whole(length)
         return self._whole[length]
-
-    @staticmethod
-    def _kept(traced: Any) -> Any:
-        """With copies of the constants, which their owner is free to change afterwards."""
-        if traced is None:
-            return None
-        is_tracer = lambda const: isinstance(const, jax.core.Tracer)  # noqa: E731
-        return traced[0], [const if is_tracer(const) else np.array(const) for const in traced[1]]
 
 
 def source_for(model: Model, point: Any, dtype: np.dtype) -> Source:

@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxfit.core import lapack
 from jaxfit.core.jaxprs import equations, rewritten
-from jaxfit.models import jaxprs
+from jaxfit.models import closures, jaxprs
 from jaxfit.models.advice import explaining
 from jaxfit.models.arithmetic import quicker
 
@@ -89,7 +89,7 @@ class Tracer:
         dtype = jax.tree.leaves(self.point)[0].dtype
 
         def model(x: Any, *params: Array) -> Array:
-            y = self.function(x, *params)
+            y = closures.unjitted(self.function)(x, *params)
             if isinstance(y, tuple | list) or y is None or jnp.shape(y) not in ((), (1,), points):
                 shape = f"shape {jnp.shape(y)}" if hasattr(y, "shape") else type(y).__name__
                 raise ValueError(
@@ -104,7 +104,7 @@ class Tracer:
 
         x = jax.tree.map(lambda p: jax.ShapeDtypeStruct((*points, *p.shape), dtype), self.point)
         with explaining(f"The model {self.name}"):
-            return jax.make_jaxpr(model)(x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)
+            return closures.trace(model, x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)[0]
 
 
 @dataclass(frozen=True)

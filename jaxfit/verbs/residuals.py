@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.batch.source import Source
+from jaxfit.models import closures
 from jaxfit.models.advice import explaining
 from jaxfit.models.base import Model
 
@@ -51,7 +52,7 @@ class Residuals:
             raise ValueError(f"The batched arguments and x0 differ in length: {sorted(sizes)}.")
 
         def flat(params: Array, *args: Any) -> Array:
-            found = jnp.asarray(fun(params, *args, **kwargs))
+            found = jnp.asarray(closures.unjitted(fun)(params, *args, **kwargs))
             if found.ndim > 1:
                 raise ValueError(f"fun must return a 1-D array, but its shape is {found.shape}.")
             return jnp.atleast_1d(found)
@@ -63,7 +64,9 @@ class Residuals:
             for i, a in varying.items()
         }
         with jax.enable_x64(True), explaining(f"The function {name}"):
-            shape = jax.eval_shape(self._call, jax.ShapeDtypeStruct(start.shape[-1:], float), one)
+            _, shape = closures.trace(
+                self._call, jax.ShapeDtypeStruct(start.shape[-1:], float), one
+            )
         return replace(self, size=shape.size)
 
     @property

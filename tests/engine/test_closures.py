@@ -1,0 +1,64 @@
+"""A model may read NumPy arrays, whatever else JAX has done with them, and at any precision."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxfit
+
+X = np.linspace(0.1, 5.9, 20)
+
+
+@pytest.fixture(params=["interpolated", "multiplied", "converted", "scalar"])
+def template(request):
+    """A model, an array that it reads, and its shape by NumPy."""
+    knots, bump = np.linspace(0, 6, 20), np.exp(-X / 3) / 3
+    gain = np.array(1 / 3)
+    return {
+        "interpolated": (
+            lambda x, a: a * jnp.interp(x, knots, bump),
+            bump,
+            lambda: np.interp(X, knots, bump),
+        ),
+        "multiplied": (lambda x, a: a * bump, bump, lambda: bump),
+        "converted": (lambda x, a: a * jnp.asarray(bump), bump, lambda: bump),
+        "scalar": (lambda x, a: a * x * gain, gain, lambda: X * gain),
+    }[request.param]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jax.jit])
+def test_the_model_can_be_called_in_float32_before_and_after_a_fit(template, wrap):
+    model, array, shape = template
+    model = wrap(model)
+    for _ in range(2):
+        assert_allclose(model(jnp.asarray(X), jnp.float32(2)), 2 * shape(), rtol=1e-5)
+        assert_allclose(jaxfit.fit(model, X, 3 * shape()).params["a"], 3, rtol=1e-12)
+    array *= 2
+    assert_allclose(jaxfit.fit(model, X, 3 * shape()).params["a"], 3, rtol=1e-12)
+
+
+def test_a_change_is_seen_in_float32_and_then_float64(template):
+    model, array, shape = template
+    for dtype, rtol in ("float32", 1e-5), ("float32", 1e-5), ("float64", 1e-12):
+        array *= 2
+        assert_allclose(jaxfit.fit(model, X, 3 * shape(), dtype=dtype).params["a"], 3, rtol=rtol)
+
+
+def test_residuals_may_close_over_their_data():
+    y = X / 3
+    residuals = jax.jit(lambda p: p[0] * X - y)
+    for _ in range(2):
+        assert_allclose(residuals(jnp.zeros(1)), -y, rtol=1e-6)
+        assert_allclose(jaxfit.least_squares(residuals, [1.0]).x, 1 / 3, rtol=1e-12)
+
+
+def test_float32_constants_of_the_users_own_leave_jax_caches_alone(monkeypatch):
+    monkeypatch.delattr(jax, "clear_caches")
+    narrow = np.array([1, 0], np.float32)
+
+    def model(x, a):
+        return a * (jnp.polyval(narrow, x) + jnp.polyval(jnp.array([1, 0], jnp.float32), x))
+
+    assert_allclose(jaxfit.fit(model, X, 6 * X).params["a"], 3)
