@@ -14,6 +14,8 @@ def numeric(name: str, value: Any) -> Any:
         return value
     if isinstance(value, Ragged):
         return Ragged(numeric(name, value.values), np.asarray(value.offsets, np.int64))
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is being traced. Under jit, vmap or grad, use jaxfit.solve.")
     if isinstance(value, jax.Array) and is_on_accelerator(value):
         return value
     if hasattr(getattr(value, "type", None), "value_type") and hasattr(value, "filter"):

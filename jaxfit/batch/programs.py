@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.batch.context import jax_settings
 from jaxfit.batch.layout import Demands, Layout
 from jaxfit.core.routines import ROUTINE_OPTIONS, once, routine
 from jaxfit.core.setup import Function
 from jaxfit.core.sums import Tiling
+from jaxfit.models.advice import explaining
 
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 # Tracing holds the GIL and compiling does not. By taking turns, threads overlap the two.
@@ -89,13 +91,8 @@ def program(
     """Compile for arguments with this structure and these shapes and types."""
     seen: dict[str, Any] = {}
     arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
-    with (
-        _TRACING,
-        jax.enable_x64(x64),
-        jax.default_device(device),
-        jax.numpy_rank_promotion("allow"),  # whatever the user has chosen for their own code
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    # Some of a model's faults show only now, when it is differentiated.
+    with _TRACING, jax_settings(x64), jax.default_device(device), explaining("The model"):
         lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
     edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
     pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))

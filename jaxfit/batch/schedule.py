@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxfit.batch import layout as layouts
+from jaxfit.batch.context import jax_settings
 from jaxfit.batch.curves import Curves
 from jaxfit.batch.dealing import deal
 from jaxfit.batch.layout import Layout
@@ -57,7 +58,7 @@ def run(
 
         def work(worker: int, queue: Iterator[np.ndarray]) -> None:
             place = worker % len(programs)
-            with jax.enable_x64(source.x64):  # the setting is per thread
+            with jax_settings(source.x64):
                 for slots in queue:
                     block = Block.of(slots)
                     staged = stages[worker].fill(block, rows)

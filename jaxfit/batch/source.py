@@ -1,11 +1,13 @@
 """A model as it stood when a fit was asked for, in the form that kernels call."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxfit.batch.context import jax_settings
+from jaxfit.core.starts import Guess
 from jaxfit.models.base import Model
 from jaxfit.models.tracing import Traced, Tracer
 
@@ -21,7 +23,7 @@ class Source:
         x = structs if isinstance(point, list) else structs[0]
         self._tracer = Tracer(model.function, model.name, x, len(model.names), model.built_in)
         self._whole: dict[int, tuple[Traced, list]] = {}
-        with jax.enable_x64(self.x64):
+        with jax_settings(self.x64):
             self._point = self._tracer.pointwise()
 
     def __reduce__(self) -> tuple:
@@ -31,12 +33,20 @@ class Source:
     def pointwise(self) -> bool:
         return self._point is not None
 
+    @cached_property
+    def guess(self) -> Guess | None:
+        guess = self.model.starter()
+        if guess is None or not self.model.users_guess:
+            return guess
+        with jax_settings(self.x64):
+            return self.model.starter(self._tracer.fingerprint(guess.propose))
+
     def for_length(self, length: int) -> tuple[Traced, list]:
         """The function for curves of this length, and its constants."""
         if self._point is not None:
             return self._point
         if length not in self._whole:
-            with jax.enable_x64(self.x64):
+            with jax_settings(self.x64):
                 self._whole[length] = self._tracer.whole(length)
         return self._whole[length]
 

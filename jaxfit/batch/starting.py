@@ -43,7 +43,7 @@ def guessed(
 
 def guessing(job: Job) -> kernels.Start | None:
     """The kernel that runs the model's guess, if it has one and the job needs it."""
-    guess = job.source.model.starter() if job.missing else None
+    guess = job.source.guess if job.missing else None
     if guess and ({*guess.anchors} & {*job.missing} or not job.setup.linear):
         return kernels.Start(job.setup._replace(shared=0), guess)
     return None

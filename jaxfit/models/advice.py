@@ -30,6 +30,12 @@ _ADVICE = (
         "turns an argument into a Python number, as float(), int() and the math module do. Use "
         "jax.numpy instead (import jax.numpy as jnp; jnp.exp for math.exp).",
     ),
+    (
+        (),
+        "custom_vjp",
+        "calls a function that JAX can differentiate only in reverse mode, such as odeint. For an "
+        "ODE, use diffrax with adjoint=diffrax.ForwardMode(); otherwise write a jax.custom_jvp.",
+    ),
 )
 
 

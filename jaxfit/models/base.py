@@ -1,7 +1,7 @@
 """A model: a function of (x, *parameters), with what is known about fitting it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from importlib import import_module
@@ -14,6 +14,7 @@ import numpy as np
 from jaxfit.core.starts import Guess
 from jaxfit.messages import unknown
 from jaxfit.models.advice import explaining
+from jaxfit.models.closures import unjitted
 from jaxfit.models.signature import read_signature
 
 
@@ -28,6 +29,7 @@ class Model:
     bounds: Mapping[str, tuple] = field(default_factory=dict)
     guess: Callable | None = None  # see jaxfit.model
     quantities: Mapping[str, Callable] = field(default_factory=dict)  # what `derive` knows by name
+    users_guess: bool = False  # so what it reads may change between fits
     # The rest is for built-in models.
     built_in: bool = False  # it reads nothing that can change, so it is traced once
     predictors: int | None = None
@@ -75,12 +77,12 @@ class Model:
         rest = [inspect.Parameter(n, kind, default=self.defaults.get(n, empty)) for n in self.names]
         return inspect.Signature([x, *rest], __validate_parameters__=False)
 
-    def starter(self) -> Guess | None:
-        """The guess as the solver takes it, with parameters by number."""
+    def starter(self, fingerprint: Hashable = None) -> Guess | None:
+        """The guess as the solver takes it. Another ``fingerprint`` makes it another guess."""
         if self.guess is None:
             return None
         linear, levels = self.indices(self.linear), self.indices(self.levels)
-        propose = _proposer(self.guess, self.name, self.names)
+        propose = _proposer(self.guess, self.name, self.names, fingerprint)
         return Guess(
             propose, linear, levels, self.indices(self.anchored), self.built_in, self.glance
         )
@@ -131,6 +133,7 @@ def model(
         base = replace(
             base,
             guess=guess if callable(guess) else None,
+            users_guess=True,
             linear=(),
             signed=(),
             glance=0,
@@ -176,7 +179,8 @@ def _call_with_keywords(function: Callable, keywords: tuple[str, ...], *args: An
 
 
 @lru_cache(maxsize=256)
-def _proposer(guess: Callable, model_name: str, names: tuple[str, ...]) -> Callable:
+def _proposer(guess: Callable, model_name: str, names: tuple[str, ...], _: Hashable) -> Callable:
+    guess = unjitted(guess)
     asks = inspect.signature(guess).parameters
 
     def propose(x: Any, y: Any, weight: Any, low: Any) -> dict[int, Any]:

@@ -79,6 +79,21 @@ class Tracer:
         closed = self._trace((length,))
         return _wrap(closed, pointwise=False), list(closed.consts)
 
+    def fingerprint(self, propose: Callable) -> Hashable:
+        """A value that changes with whatever a guess reads."""
+        y, low = self._numbers(_PROBES[:1]), self._numbers((self.parameters,))
+        try:
+            closed, proposed = closures.trace(propose, self._x(_PROBES[:1]), y, y, low)
+        except (TypeError, ValueError, IndexError):
+            return None  # the fit tells of any fault, at the curves' own length
+        return jaxprs.signature(closed), *proposed, *map(_describe, closed.consts)
+
+    def _x(self, points: tuple[int, ...]) -> Any:
+        return jax.tree.map(lambda point: self._numbers((*points, *point.shape)), self.point)
+
+    def _numbers(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jax.tree.leaves(self.point)[0].dtype)
+
     def _attempt(self, points: tuple[int, ...]) -> Any:
         try:
             return self._trace(points)
@@ -86,7 +101,7 @@ class Tracer:
             return None  # it may hold an array as long as the curve; `whole` tells other faults
 
     def _trace(self, points: tuple[int, ...]) -> Any:
-        dtype = jax.tree.leaves(self.point)[0].dtype
+        number = self._numbers(())
 
         def model(x: Any, *params: Array) -> Array:
             y = closures.unjitted(self.function)(x, *params)
@@ -98,13 +113,12 @@ class Tracer:
                 )
             if jnp.iscomplexobj(y):
                 raise TypeError(f"The model {self.name} returns complex values, but y is real.")
-            if jnp.shape(y) == points and y.dtype == dtype:
+            if jnp.shape(y) == points and y.dtype == number.dtype:
                 return y
-            return jnp.broadcast_to(jnp.squeeze(y), points).astype(dtype)
+            return jnp.broadcast_to(jnp.squeeze(y), points).astype(number.dtype)
 
-        x = jax.tree.map(lambda p: jax.ShapeDtypeStruct((*points, *p.shape), dtype), self.point)
         with explaining(f"The model {self.name}"):
-            return closures.trace(model, x, *[jax.ShapeDtypeStruct((), dtype)] * self.parameters)[0]
+            return closures.trace(model, self._x(points), *[number] * self.parameters)[0]
 
 
 @dataclass(frozen=True)

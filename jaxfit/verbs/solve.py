@@ -104,7 +104,7 @@ def solve(
     )
 
     known = {**named.p0, **named.fixed}
-    guess = described.starter() if known.keys() < {*described.names} else None
+    guess = source.guess if known.keys() < {*described.names} else None
     defaults = {
         name: described.defaults.get(name, 1) for name in described.names if name not in known
     }

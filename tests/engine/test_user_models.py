@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import jaxfit
@@ -154,6 +155,25 @@ def test_a_guess_and_bounds_of_ones_own():
     assert_allclose(model(1.0, height=2, rate=3), 2 * np.exp(-3), rtol=1e-15)
 
 
+def test_a_guess_is_read_anew_too():
+    known = {}
+    model = jaxfit.model(lambda x, rate: jnp.sin(rate * x), guess=lambda x, y: known)
+    for rate in 1.0, 9.0:
+        known["rate"] = rate + 0.01
+        assert_allclose(jaxfit.fit(model, X, np.sin(rate * X)).params["rate"], rate)
+
+
+def test_jaxs_debugging_switches_do_not_stop_a_fit():
+    with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit():
+        result = jaxfit.fit(decay, X, Y, SIGMA, p0=[10, 1])
+    assert_allclose(values(result.params), EXPECTED, rtol=1e-6)
+
+
+def test_a_fit_under_jit_is_pointed_to_solve():
+    with pytest.raises(TypeError, match=r"use jaxfit\.solve"):
+        jax.jit(lambda y: jaxfit.fit(decay, X, y).chi2)(Y)
+
+
 @pytest.mark.parametrize(
     ("model", "words"),
     [
@@ -164,6 +184,7 @@ def test_a_guess_and_bounds_of_ones_own():
         (lambda x, a: a if x > 0 else -a, "jnp.where"),
         (lambda x, a: a * x[x > 0], "jnp.where"),
         (lambda x, a: a * x[1:], "one value for each point"),
+        (lambda x, a: odeint(lambda y, t: -y, a, x), "only in reverse mode"),
         (lambda x: x, "no parameters"),
         ("hill", "must be a function"),
     ],
