@@ -1,6 +1,8 @@
 """Each kind of fit beside the tool that people use for it today."""
 
 import os
+from functools import partial
+from itertools import product
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -8,7 +10,7 @@ from scipy.optimize import least_squares
 import jaxfit
 from benchmarks import catalogs, workloads
 from benchmarks.standard import with_jaxfit, with_scipy
-from benchmarks.timing import duration, figure, heading, once, row, warm
+from benchmarks.timing import duration, figure, heading, in_turns, once, row, warm
 from jaxfit import models
 
 
@@ -24,8 +26,9 @@ def weighted_lines(size):
             cov, np.stack([np.vecdot(weight, y), np.vecdot(weighted_x, y)], 1)[:, None]
         )
 
-    ours, result = warm(lambda: jaxfit.fit(models.line, x, y, sigma))
-    theirs, expected = warm(normal_equations)
+    (ours, result), (theirs, expected) = in_turns(
+        lambda: jaxfit.fit(models.line, x, y, sigma), normal_equations
+    )
     agree = np.isclose(result.params["slope"], expected[:, 1])
     return "Weighted lines, 50 points", "NumPy's batched sums", ours / size, theirs / size, agree
 
@@ -40,8 +43,10 @@ def clipped_lines(size):
     fitter = fitting.FittingWithOutlierRemoval(
         fitting.LinearLSQFitter(), sigma_clip, sigma=4, stdfunc="mad_std"
     )
-    ours, result = warm(lambda: jaxfit.fit(models.line, x, y, 1.0, clip=4))
-    theirs, found = warm(lambda: [fitter(Linear1D(), x[i], y[i]) for i in range(100)], 1)
+    (ours, result), (theirs, found) = in_turns(
+        lambda: jaxfit.fit(models.line, x, y, 1.0, clip=4),
+        lambda: [fitter(Linear1D(), x[i], y[i]) for i in range(100)],
+    )
     agree = abs(result.params["slope"][:100] - [line.slope.value for line, _ in found]) < 0.05
     return "Clipped lines, 50 points", "astropy loop", ours / size, theirs / 100, agree
 
@@ -51,25 +56,22 @@ def supernovae_without_starts(size):
     import light_curve
 
     work, looped = workloads.bazin(size, seed=1), 500
-    ours, result = warm(lambda: jaxfit.fit(models.bazin, work.x, work.y, work.sigma))
+    fit = partial(jaxfit.fit, models.bazin, work.x, work.y, work.sigma)
     curves = list(zip(work.x, work.y, work.sigma, strict=True))[:looped]
-    times, lowest = {}, result.chi2[:looped]
-    for algorithm in "lmsder", "ceres", "mcmc-lmsder":
-        for steps in 10, 20, 50:
-            fitter = light_curve.BazinFit(algorithm, lmsder_niter=steps, ceres_niter=steps)
-            seconds, found = once(lambda: fitter.many(curves, sorted=True, check=False, n_jobs=-1))  # noqa: B023
-            chi2 = work.first(looped).chi2(found[:, :5])
-            lowest = np.fmin(lowest, chi2)
-            if np.mean(chi2 <= lowest * (1 + 1e-4)) >= 0.99:
-                times[f"light-curve ({algorithm}, {steps} steps)"] = seconds / looped
-    peer = min(times, key=times.get)
-    return (
-        "Bazin with no starts",
-        peer,
-        ours / size,
-        times[peer],
-        result.chi2[:looped] <= lowest * (1 + 1e-6),
-    )
+    reached = lowest = fit().chi2[:looped]
+    rivals = {}
+    for algorithm, steps in product(("lmsder", "ceres", "mcmc-lmsder"), (10, 20, 50)):
+        fitter = light_curve.BazinFit(algorithm, lmsder_niter=steps, ceres_niter=steps)
+        rival = partial(fitter.many, curves, sorted=True, check=False, n_jobs=-1)
+        seconds, found = once(rival)
+        chi2 = work.first(looped).chi2(found[:, :5])
+        lowest = np.fmin(lowest, chi2)
+        if np.mean(chi2 <= lowest * (1 + 1e-4)) >= 0.99:
+            rivals[seconds] = f"light-curve ({algorithm}, {steps} steps)", rival
+    peer, rival = rivals[min(rivals)]
+    (ours, _), (theirs, _) = in_turns(fit, rival)
+    agree = reached <= lowest * (1 + 1e-6)
+    return "Bazin with no starts", peer, ours / size, theirs / looped, agree
 
 
 def poisson_glms(size):
@@ -80,9 +82,9 @@ def poisson_glms(size):
     counts = random.poisson(
         np.exp(random.uniform([1, -0.5, -0.5], [3, 0.5, 0.5], (size, 3)) @ design.T)
     )
-    ours, result = warm(lambda: jaxfit.fit_linear(design, counts, family="poisson"))
-    theirs, found = warm(
-        lambda: [sm.GLM(y, design, sm.families.Poisson()).fit() for y in counts[:200]], 1
+    (ours, result), (theirs, found) = in_turns(
+        lambda: jaxfit.fit_linear(design, counts, family="poisson"),
+        lambda: [sm.GLM(y, design, sm.families.Poisson()).fit() for y in counts[:200]],
     )
     agree = np.isclose(result.chi2[:200], [each.deviance for each in found])
     return "Poisson GLMs, 40 points", "statsmodels loop", ours / size, theirs / 200, agree
@@ -102,8 +104,10 @@ def small_groups(size):
             return 2 * least_squares(residuals, start, method="lm").cost
 
     p0 = [0, 1, 1, 1]
-    ours, result = warm(lambda: jaxfit.fit(workloads.hill, x, y, p0=p0, shared=["e0", "einf"]))
-    theirs, costs = warm(lambda: np.array([stacked(group) for group in range(100)]), 1)
+    (ours, result), (theirs, costs) = in_turns(
+        lambda: jaxfit.fit(workloads.hill, x, y, p0=p0, shared=["e0", "einf"]),
+        lambda: np.array([stacked(group) for group in range(100)]),
+    )
     agree = ~(result.chi2[:100].sum(1) > costs * (1 + 1e-6))
     return "1,000 groups of five curves", "stacked SciPy loop", ours / 1000, theirs / 100, agree
 
@@ -111,19 +115,18 @@ def small_groups(size):
 def one_small_curve(size):
     work = workloads.bazin(200)
     curves = list(zip(work.x, work.y, work.sigma, strict=True))
-    ours, found = warm(
-        lambda: [jaxfit.fit(models.bazin, *curve, p0=work.p0).chi2 for curve in curves]
+    (ours, found), (theirs, expected) = in_turns(
+        lambda: [jaxfit.fit(models.bazin, *curve, p0=work.p0).chi2 for curve in curves],
+        lambda: with_scipy(work),
     )
-    theirs, expected = warm(lambda: with_scipy(work))
     agree = found <= work.chi2(expected) * (1 + 1e-6)
     return "One curve a call, 100 points", "curve_fit", ours / 200, theirs / 200, agree
 
 
 def one_long_curve(size):
     work = workloads.bazin(1, points=10 * size)
-    (ours, found), (theirs, expected) = (
-        warm(lambda: with_jaxfit(work)),
-        warm(lambda: with_scipy(work)),
+    (ours, found), (theirs, expected) = in_turns(
+        lambda: with_jaxfit(work), lambda: with_scipy(work)
     )
     agree = work.chi2(found[0]) <= work.chi2(expected) * (1 + 1e-6)
     return f"One curve of {10 * size:,} points", "curve_fit", ours, theirs, agree

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import curve_fit
 
 import jaxfit
-from benchmarks.timing import figure, heading, once, row, warm
+from benchmarks.timing import figure, heading, in_turns, once, row
 from benchmarks.workloads import STANDARD
 
 
@@ -51,12 +51,13 @@ def measure(work, looped):
     """Fits per second for each fitter, jaxfit's cold time, and its share at SciPy's cost."""
     few = work.first(looped)
     cold = once(lambda: with_jaxfit(work.first(100)))[0]
-    seconds, (params, _) = warm(lambda: with_jaxfit(work), 5)
-    scipy_seconds, expected = warm(lambda: with_scipy(few), 2)
+    (seconds, (params, _)), (scipy_seconds, expected), (optimistix_seconds, _) = in_turns(
+        lambda: with_jaxfit(work), lambda: with_scipy(few), optimistix_solver(few)
+    )
     rates = {
         "jaxfit": len(work.y) / seconds,
         "curve_fit loop": looped / scipy_seconds,
-        "vmapped optimistix": looped / warm(optimistix_solver(few), 2)[0],
+        "vmapped optimistix": looped / optimistix_seconds,
     }
     return rates, cold, np.mean(few.chi2(params[:looped]) <= few.chi2(expected) * (1 + 1e-6))
 

@@ -18,8 +18,14 @@ def once(function):
 
 def warm(function, repeats=3):
     """The best of several calls after a first one, and what that one returns."""
-    result = function()
-    return min(once(function)[0] for _ in range(repeats)), result
+    return in_turns(function, rounds=repeats)[0]
+
+
+def in_turns(*functions, rounds=5):
+    """``warm`` for several functions. Taking turns, they share any drift in the machine's speed."""
+    results = [function() for function in functions]
+    times = [[once(function)[0] for function in functions] for _ in range(rounds)]
+    return list(zip(map(min, zip(*times, strict=True)), results, strict=True))
 
 
 def duration(seconds):

@@ -100,4 +100,4 @@ def choose_layout(
         )
     else:
         tiling = Tiling(8, "native") if demands.heavy else NATIVE
-    return Layout(width, lanes, min(max(2**17 // (width * lanes * depth), 1), 64), tiling)
+    return Layout(width, lanes, min(max(2**18 // (width * lanes * depth), 1), 128), tiling)
