@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 import jaxfit
 from benchmarks import workloads
-from benchmarks.timing import duration, figure, heading, once, row, warm
+from benchmarks.timing import duration, figure, heading, in_turns, once, row, warm
 
 P0 = [10.0, 1.0, 1.0]
 
@@ -71,7 +71,8 @@ def features(curves):
 
 
 def interfaces(curves):
-    heading(f"Interfaces, {curves:,} Bazin curves", "Input", "First call", "Warm", "Per point")
+    titles = "Input", "First call", "Warm", "Per point", "× dense"
+    heading(f"Interfaces, {curves:,} Bazin curves", *titles)
     work = workloads.bazin(curves, points=150)
     random, model = np.random.default_rng(1), work.model(jnp)
     keep = random.uniform(size=work.y.shape) < random.uniform(1 / 3, 1, (curves, 1))
@@ -84,23 +85,26 @@ def interfaces(curves):
     gaps = np.where(random.uniform(size=dense[1].shape) < 0.1, np.nan, dense[1])
     box = {"amplitude": (0, None), "rise": (0.2, 50), "fall": (1, 300)}
     columns = {"x": "x", "y": "y", "sigma": "s", "by": "id", "p0": work.p0}
-    timed("Dense arrays, 100 points", lambda: jaxfit.fit(model, *dense, p0=work.p0), gaps.size)
-    timed("With bounds", lambda: jaxfit.fit(model, *dense, p0=work.p0, bounds=box), gaps.size)
-    timed(
-        "A tenth NaN",
-        lambda: jaxfit.fit(model, dense[0], gaps, dense[2], p0=work.p0),
-        0.9 * gaps.size,
-    )
-    timed("Lists, 50 to 150 points", lambda: jaxfit.fit(model, *lists, p0=work.p0), keep.sum())
-    timed(
-        "The same as an Arrow table", lambda: jaxfit.fit_table(model, table, **columns), keep.sum()
-    )
+    fit = partial(jaxfit.fit, model, p0=work.p0)
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(table, Path(folder, "in.parquet"))
         flags = "in.parquet --model bazin --x x --y y --sigma s --by id -o out.parquet".split()  # noqa: SIM905
         command = [sys.executable, "-m", "jaxfit", "fit", *flags]
-        run = lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True)  # noqa: E731
-        timed("The command, Parquet to Parquet, no starts", run, keep.sum(), 1)
+        run = partial(subprocess.run, command, cwd=folder, check=True, capture_output=True)
+        fit_table = partial(jaxfit.fit_table, model, table, **columns)
+        jobs = [
+            ("Dense arrays, 100 points", partial(fit, *dense), gaps.size),
+            ("With bounds", partial(fit, *dense, bounds=box), gaps.size),
+            ("A tenth NaN", partial(fit, dense[0], gaps, dense[2]), 0.9 * gaps.size),
+            ("Lists, 50 to 150 points", partial(fit, *lists), keep.sum()),
+            ("The same as an Arrow table", fit_table, keep.sum()),
+            ("The command, Parquet to Parquet, no starts", run, keep.sum()),
+        ]
+        colds = [once(function)[0] for _, function, _ in jobs]
+        times = [seconds for seconds, _ in in_turns(*(function for _, function, _ in jobs))]
+    for (title, _, points), cold, seconds in zip(jobs, colds, times, strict=True):
+        ratio = seconds / points / (times[0] / gaps.size)
+        row(title, *map(duration, (cold, seconds, seconds / points)), figure(ratio))
 
 
 def sizes(largest):
