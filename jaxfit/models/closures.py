@@ -15,6 +15,8 @@ from jax.extend.core import Literal
 
 from jaxfit.core.jaxprs import equations
 
+_JITTED: Any = type(jax.jit(abs))  # a bound method or a decorator of one has the same attributes
+
 
 def trace(function: Callable, *args: Any) -> tuple[Any, Any]:
     """The closed jaxpr, which has its own copies of the constants, and the output's shapes."""
@@ -30,14 +32,14 @@ def trace(function: Callable, *args: Any) -> tuple[Any, Any]:
 
 def unjitted(function: Any) -> Callable:
     """What a ``jax.jit`` wraps. The wrapper would hand back its first trace, constants and all."""
-    return function.__wrapped__ if isinstance(function, jax.stages.Wrapped) else function  # type: ignore[attr-defined]
+    return function.__wrapped__ if type(function) is _JITTED else function
 
 
 def _unless_stale(function: Callable, args: tuple) -> tuple[Any, Any] | None:
     try:
         closed, shapes = _trace(function, args)
     except TypeError as error:
-        if "float32" in str(error):
+        if "float32" in str(error):  # a rounded copy may have met a float64 value
             return None
         raise
     # A copy that the function made for itself is a new one in each trace.

@@ -1,5 +1,7 @@
 """A model may read NumPy arrays, whatever else JAX has done with them, and at any precision."""
 
+from functools import partial, wraps
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,18 @@ def test_a_change_is_seen_in_float32_and_then_float64(template):
     for dtype, rtol in ("float32", 1e-5), ("float32", 1e-5), ("float64", 1e-12):
         array *= 2
         assert_allclose(jaxfit.fit(model, X, 3 * shape(), dtype=dtype).params["a"], 3, rtol=rtol)
+
+
+def test_only_an_outermost_jit_is_taken_off():
+    class Scaled:
+        @partial(jax.jit, static_argnums=0)
+        def model(self, x, a):
+            return 2 * a * x
+
+    slope = jax.jit(lambda x, a: a * x)
+    doubled = wraps(slope)(lambda x, a: 2 * slope(x, a))
+    for model in Scaled().model, doubled:
+        assert_allclose(jaxfit.fit(model, X, 6 * X).params["a"], 3)
 
 
 def test_residuals_may_close_over_their_data():
