@@ -21,6 +21,7 @@ from jaxfit.models.advice import explaining
 from jaxfit.models.arithmetic import quicker
 
 _PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
+_WRONG_LENGTH = TypeError, ValueError, IndexError, AssertionError  # how a function refuses one
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Tracer:
         y, low = self._numbers(_PROBES[:1]), self._numbers((self.parameters,))
         try:
             closed, proposed = closures.trace(propose, self._x(_PROBES[:1]), y, y, low)
-        except (TypeError, ValueError, IndexError):
+        except _WRONG_LENGTH:
             return None  # the fit tells of any fault, at the curves' own length
         return jaxprs.signature(closed), *proposed, *map(_describe, closed.consts)
 
@@ -97,7 +98,7 @@ class Tracer:
     def _attempt(self, points: tuple[int, ...]) -> Any:
         try:
             return self._trace(points)
-        except (TypeError, ValueError, IndexError, AssertionError):
+        except _WRONG_LENGTH:
             return None  # it may hold an array as long as the curve; `whole` tells other faults
 
     def _trace(self, points: tuple[int, ...]) -> Any:

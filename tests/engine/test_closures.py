@@ -5,10 +5,12 @@ from functools import partial, wraps
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxfit
+from jaxfit.catalog.to_file import fit_to_file
 
 X = np.linspace(0.1, 5.9, 20)
 
@@ -46,6 +48,15 @@ def test_a_change_is_seen_in_float32_and_then_float64(template):
     for dtype, rtol in ("float32", 1e-5), ("float32", 1e-5), ("float64", 1e-12):
         array *= 2
         assert_allclose(jaxfit.fit(model, X, 3 * shape(), dtype=dtype).params["a"], 3, rtol=rtol)
+
+
+def test_describing_a_model_for_a_file_does_not_round_its_fit(tmp_path):
+    bump = np.exp(-X / 3) / 3
+    table = pd.DataFrame({"id": 1, "x": X, "y": 3 * bump})
+    table.to_parquet(source := tmp_path / "curves.parquet")
+    output = tmp_path / "fits.parquet"
+    fit_to_file(lambda x, a: a * jnp.asarray(bump) + 0 * x, source, output, x="x", y="y", by="id")
+    assert_allclose(pd.read_parquet(output).a, 3, rtol=1e-12)
 
 
 def test_only_an_outermost_jit_is_taken_off():

@@ -145,6 +145,7 @@ def test_powers_keep_their_meaning():
 
 def test_a_guess_and_bounds_of_ones_own():
     def guess(x, y):
+        assert len(x) < 1000  # a guess may refuse lengths that its curves never have
         return {"height": y[0], "rate": jnp.array([0.1, 1, 10]) / x[-1]}
 
     model = jaxfit.model(decay, guess=guess, bounds={"rate": (0, 1e-10)})
