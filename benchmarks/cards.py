@@ -17,8 +17,9 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxfit.batch import accelerators, devices, programs, resident
-from jaxfit.batch.context import jax_settings
+from jaxfit._backend import devices, programs
+from jaxfit._backend.devices import jax_settings
+from jaxfit.batch import gpu, resident
 
 # From NVIDIA's specifications, as XLA's own descriptions of these cards give them.
 _CARDS = {
@@ -147,7 +148,7 @@ def gpu_schedule(cards=(), free_memory=FREE_MEMORY, run=True):
     with ExitStack() as stack:
         for replacement in replacements:
             stack.enter_context(patch.object(*replacement))
-        stack.enter_context(patch.dict(accelerators._compiled, clear=True))
+        stack.enter_context(patch.dict(gpu._compiled, clear=True))
         yield log
 
 

@@ -12,12 +12,13 @@ import jaxfit
 from benchmarks import cards, workloads
 from benchmarks.timing import describe_machine, figure, heading, row
 from jaxfit import models
-from jaxfit.batch import accelerators, programs, resident
+from jaxfit._backend import programs
+from jaxfit.batch import gpu, resident
 
 
 def first_program(fit, card="H100"):
     """The first call that a fit makes, compiled for the card and not run."""
-    with cards.gpu_schedule((card,), run=False) as log, patch.object(accelerators, "_WORKERS", 1):
+    with cards.gpu_schedule((card,), run=False) as log, patch.object(gpu, "_WORKERS", 1):
         try:
             fit()
         except cards.Stopped:
@@ -55,7 +56,7 @@ def host_costs(fit):
     transfers left out, since they are the driver's work.
     """
     tape = []
-    with cards.gpu_schedule() as log, patch.object(accelerators, "_WORKERS", 1):
+    with cards.gpu_schedule() as log, patch.object(gpu, "_WORKERS", 1):
         make_program = programs.program
 
         def program_that(call):

@@ -153,7 +153,7 @@ def peak_memory(curves):
     x, y, sigma = (np.tile(array, (curves // 1000, 1)) for array in pulses(1000))
     warm(lambda: jaxfit.fit(pulse, x[:5000], y[:5000], sigma[:5000], p0=P0), 1)
     before = _peak_kilobytes()
-    solution = jaxfit.fit(pulse, x, y, sigma, p0=P0).solution
+    solution = jaxfit.fit(pulse, x, y, sigma, p0=P0)._fits.solution
     rise = (_peak_kilobytes() - before) / 1024
     results = sum(array.nbytes for array in solution if array is not None) / 2**20
     row(f"{curves:,}", f"{figure(rise)} MB", f"{figure(results)} MB")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from jaxfit.batch.devices import cores
+from jaxfit._backend.devices import cores
 
 
 def once(function):

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxfit import models as models
-    from jaxfit.bayes import fit_mixture as fit_mixture
+    from jaxfit.api.fit import fit as fit
+    from jaxfit.api.fit import fit_linear as fit_linear
+    from jaxfit.api.least_squares import least_squares as least_squares
+    from jaxfit.api.solve import solve as solve
     from jaxfit.catalog import fit_table as fit_table
-    from jaxfit.inference.compare import compare as compare
+    from jaxfit.data.arrays import Ragged as Ragged
+    from jaxfit.mixture import fit_mixture as fit_mixture
     from jaxfit.models.base import model as model
     from jaxfit.options import Clip as Clip
-    from jaxfit.ragged import Ragged as Ragged
     from jaxfit.result import FitResult as FitResult
+    from jaxfit.result import compare as compare
     from jaxfit.status import FitWarning as FitWarning
     from jaxfit.status import Status as Status
-    from jaxfit.verbs.fit import fit as fit
-    from jaxfit.verbs.least_squares import least_squares as least_squares
-    from jaxfit.verbs.linear import fit_linear as fit_linear
-    from jaxfit.verbs.solve import solve as solve
 
 __version__ = "0.3.0.dev0"
 
@@ -26,16 +26,16 @@ _HOMES = {
     "Clip": "options",
     "FitResult": "result",
     "FitWarning": "status",
-    "Ragged": "ragged",
+    "Ragged": "data.arrays",
     "Status": "status",
-    "compare": "inference.compare",
-    "fit": "verbs.fit",
-    "fit_linear": "verbs.linear",
-    "fit_mixture": "bayes",
+    "compare": "result",
+    "fit": "api.fit",
+    "fit_linear": "api.fit",
+    "fit_mixture": "mixture",
     "fit_table": "catalog",
-    "least_squares": "verbs.least_squares",
+    "least_squares": "api.least_squares",
     "model": "models.base",
-    "solve": "verbs.solve",
+    "solve": "api.solve",
 }
 __all__ = ["models"]
 __all__ += _HOMES

@@ -1,16 +1,20 @@
 """The options that the verbs have in common."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from jaxfit.core.setup import Settings
-from jaxfit.messages import unknown
+from jaxfit.solver.problem import Settings
+from jaxfit.status import unknown
 
 MOST_STARTS = 10_000
+
+F = TypeVar("F", bound=Callable)
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,13 @@ class Clip:
 
 @dataclass(frozen=True)
 class Options:
-    """Every keyword of ``fit``. docs/fitting.md says what each means."""
+    """The keywords of ``fit`` and ``fit_linear``, which describe them."""
 
     p0: Mapping[str, Any] | Sequence[Any] | float | None = None
     bounds: Mapping[str, tuple] | None = None
     fixed: Mapping[str, Any] | None = None
+    tied: Mapping[str, str | Callable] | None = None
+    priors: Mapping[str, Any] | None = None
     shared: Sequence[str] | None = None
     groups: Any = None
     clip: Any = None
@@ -50,6 +56,8 @@ class Options:
     x_sigma: Any = None
     xy_corr: Any = None
     scatter: bool = False
+    upper_limit: Any = None
+    lower_limit: Any = None
     starts: int | None = None
     method: str = "lm"
     tol: float = 1e-5
@@ -64,11 +72,15 @@ class Options:
     @classmethod
     def read(cls, keywords: dict[str, Any]) -> "Options":
         """Check the keywords one by one. None stands for the default."""
-        if not keywords:
+        for name in keywords.keys() - _DEFAULT_VALUES.keys():
+            raise TypeError(*unknown("option", name, _DEFAULT_VALUES).args)
+        given = {
+            name: value
+            for name, value in keywords.items()
+            if value is not None and value is not _DEFAULT_VALUES[name]
+        }
+        if not given:
             return _DEFAULTS
-        for name in keywords.keys() - _NAMES:
-            raise TypeError(*unknown("option", name, _NAMES).args)
-        given = {name: value for name, value in keywords.items() if value is not None}
         if not isinstance(given.get("clip"), Clip | None):
             given["clip"] = Clip(given["clip"])
         if isinstance(given.get("shared"), str):
@@ -82,9 +94,9 @@ class Options:
             check_positive(name, given[name], Integral)
         if given.get("starts", 1) > MOST_STARTS:
             raise ValueError(f"starts={options.starts} is over the limit of {MOST_STARTS}.")
-        for name in given.keys() & {"bounds", "fixed"}:
+        for name in given.keys() & _BY_PARAMETER.keys():
             if not isinstance(given[name], Mapping):
-                form = "(low, high)" if name == "bounds" else "value"
+                form = _BY_PARAMETER[name]
                 raise TypeError(f"{name} must be a dict by parameter: {{name: {form}}}.")
         return options
 
@@ -98,7 +110,33 @@ class Options:
 
 
 _DEFAULTS = Options()
-_NAMES = [option.name for option in fields(Options)]
+_DEFAULT_VALUES = {option.name: option.default for option in fields(Options)}
+_BY_PARAMETER = {
+    "bounds": "(low, high)",
+    "fixed": "value",
+    "tied": "formula",
+    "priors": "numpyro distribution",
+}
+
+
+def checks_keywords(refusals: Mapping[str, str] | None = None) -> Callable[[F], F]:
+    """Has a function suggest the keyword that was meant, or say why it ``refuses`` one."""
+
+    def decorate(function: Any) -> Any:
+        known = {name: None for name in inspect.signature(function).parameters if name != "self"}
+
+        @wraps(function)
+        def checked(*args: Any, **keywords: Any) -> Any:
+            for name in keywords.keys() - known.keys():
+                if name not in (refusals or {}):
+                    raise TypeError(*unknown("option", name, known).args)
+                if keywords.pop(name) is not None:
+                    raise ValueError((refusals or {})[name])
+            return function(*args, **keywords)
+
+        return checked
+
+    return decorate
 
 
 def check_choice(kind: str, value: Any, choices: Any) -> None:

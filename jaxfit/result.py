@@ -1,53 +1,183 @@
 """What a fit returns."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal
 
-from jaxfit.fits import Fits
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxfit.inference.fits import Fits, bounds_of, is_bounded, totals_to_remember
+from jaxfit.models.base import Model
+from jaxfit.options import checks_keywords
 from jaxfit.status import count_statuses
 
 if TYPE_CHECKING:
-    from jaxfit.inference.derive import Quantity
+    import pandas
+    import pyarrow
+    import xarray
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+    from jaxfit.inference.compare import Comparison
     from jaxfit.inference.diagnostics import Diagnostics
 
+# The modules behind the methods are imported on first use, to keep `fit` quick to load.
 
-# The modules behind these methods are imported on first use, to keep `fit` quick to load.
-@dataclass(frozen=True, eq=False, repr=False)
-class FitResult(Fits):
+
+class FitResult:
     """The fits of one curve or a batch, as NumPy arrays in the batch's shape and order.
 
-    ``params``, ``stderr`` and ``at_bound`` are dicts by parameter name, and ``cov`` is in the order
-    of ``names``. ``status`` says how each fit ended, and ``ok`` is true where it converged.
-
-    For a parameter on a bound, ``stderr`` is the error that it would have without the bound, and so
-    are those of the others. They can be several times those of a fit that fixes it there, which is
-    what many programs publish. ``interval`` respects the bound.
+    Below, ``...`` is that shape. For a single curve it is empty, and the values are scalars.
+    ``result[index]`` is the result for some of the curves, so ``result[result.ok]`` holds the
+    converged fits. Values for each point have the form that y had: an array, or a ``Ragged``.
     """
 
-    quantities: Mapping[str, "Quantity"] = field(default_factory=dict)  # those behind `derived`
+    def __init__(self, fits: Fits) -> None:
+        self._fits = fits
+
+    @property
+    def model(self) -> Model:
+        """The model that was fitted."""
+        return self._fits.model
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the batch: that of y, less its points."""
+        return self._fits.shape
+
+    @property
+    def keys(self) -> "pyarrow.Table | None":
+        """From ``fit_table``, the ``by`` columns with a row for each curve. Otherwise None."""
+        return self._fits.keys
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The parameters in the order of ``cov``: the model's, then any ``scatter`` or ``noise``.
+
+        Fixed and tied ones are included, and derived quantities are not.
+        """
+        return self._fits.names
+
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        """``{name: (...)}``: the estimates, then any derived quantities. NaN if there is no fit."""
+        return self._fits.params
+
+    @property
+    def stderr(self) -> dict[str, np.ndarray]:
+        """``{name: (...)}``: standard errors. Zero if fixed, and infinite if undetermined.
+
+        For a parameter on a bound it is the error that there would be without the bound, and so
+        are those of the others. They can be several times those of a fit that fixes it there, which
+        is what many programs publish. ``interval`` respects the bound.
+        """
+        return self._fits.stderr
 
     @cached_property
-    def p_flat(self) -> Any:
-        """The p-value of the fit against a constant."""
+    def cov(self) -> np.ndarray:
+        """``(..., P, P)``: the covariance of the parameters, in the order of ``names``."""
+        covariance = self._fits.covariance
+        return covariance.transpose(2, 0, 1).reshape(*self.shape, *covariance.shape[:2])
+
+    @property
+    def at_bound(self) -> dict[str, np.ndarray]:
+        """``{name: (...)}``: whether the parameter ended on a bound."""
+        return self._fits.at_bound
+
+    @property
+    def status(self) -> np.ndarray:
+        """``(...)``: how each fit ended, as the codes of ``Status``."""
+        return self._fits.status
+
+    @property
+    def ok(self) -> np.ndarray:
+        """``(...)``: whether the status is ``CONVERGED``."""
+        return self._fits.ok
+
+    @property
+    def chi2(self) -> np.ndarray:
+        """``(...)``: Σ (residual/sigma)², or for a ``family`` the deviance.
+
+        A limit adds its own cost, and a prior adds nothing.
+        """
+        return self._fits.chi2
+
+    @property
+    def dof(self) -> np.ndarray:
+        """``(...)``: the points less the free parameters. In a global fit, the group's."""
+        return self._fits.dof
+
+    @property
+    def n_points(self) -> np.ndarray:
+        """``(...)``: the points in the final fit, limits included."""
+        return self._fits.n_points
+
+    @property
+    def n_clipped(self) -> np.ndarray:
+        """``(...)``: the points that clipping removed."""
+        return self._fits.n_clipped
+
+    @property
+    def iterations(self) -> np.ndarray:
+        """``(...)``: the solver's steps, from the start that gave the answer."""
+        return self._fits.iterations
+
+    @property
+    def x_min(self) -> np.ndarray:
+        """``(...)``: the lowest x in the final fit."""
+        return self._fits.x_min
+
+    @property
+    def x_max(self) -> np.ndarray:
+        """``(...)``: the highest x in the final fit."""
+        return self._fits.x_max
+
+    @property
+    def used(self) -> Any:
+        """For each point, whether it entered the final fit."""
+        return self._fits.request.curves.shaped(self._fits.used_points)
+
+    @property
+    def residuals(self) -> Any:
+        """For each point, y minus the fitted mean."""
+        return self._fits.residuals
+
+    @cached_property
+    def p_flat(self) -> np.ndarray:
+        """``(...)``: the p-value of the fit against a constant."""
         from jaxfit.inference.likelihood import p_flat
 
-        return self.shaped(p_flat(self))
+        return self._fits.shaped(p_flat(self._fits))
 
     @cached_property
-    def aic(self) -> Any:
+    def aic(self) -> np.ndarray:
+        """``(...)``: Akaike's criterion, as statsmodels counts it. NaN for a robust ``loss``."""
         from jaxfit.inference.likelihood import information_criterion
 
-        return self.shaped(information_criterion(self, "aic"))
+        return self._fits.shaped(information_criterion(self._fits, "aic"))
 
     @cached_property
-    def bic(self) -> Any:
+    def bic(self) -> np.ndarray:
+        """``(...)``: the Bayesian information criterion, likewise."""
         from jaxfit.inference.likelihood import information_criterion
 
-        return self.shaped(information_criterion(self, "bic"))
+        return self._fits.shaped(information_criterion(self._fits, "bic"))
 
-    def derive(self, /, *names: str, **functions: Callable | str) -> Self:
+    def predict(self, x: Any, offset: ArrayLike | None = None) -> Any:
+        """The fitted curves at ``x``, shaped ``(..., M)``. A GLM gives its mean.
+
+        Parameters
+        ----------
+        x : (M,) or (..., M)
+            In any form that the fit takes. For ``fit_linear`` it is a design matrix.
+        offset : broadcasts against x
+            For a GLM, what is added to the linear predictor.
+        """
+        return self._fits.predict(x, offset)
+
+    def derive(self, /, *names: str, **functions: Callable | str) -> "FitResult":
         """The result with further entries in ``params`` and ``stderr``.
 
         Parameters
@@ -66,26 +196,19 @@ class FitResult(Fits):
         >>> print(result.params["root"].round(6))
         2.0
         """
-        from jaxfit.inference.derive import derive, read_quantities
+        from jaxfit.inference.derive import read_quantities, with_quantities
 
-        new = read_quantities(self, names, functions, self.quantities)
-        derived, notes = derive(self, new)
-        return replace(
-            self,
-            derived={**self.derived, **derived},
-            remembered={**self.remembered, **notes},
-            quantities={**self.quantities, **new},
-        )
+        return FitResult(with_quantities(self._fits, read_quantities(self._fits, names, functions)))
 
     def band(
         self,
         x: Any = None,
         level: float = 0.95,
-        kind: str = "confidence",
+        kind: Literal["confidence", "prediction"] = "confidence",
         *,
-        sigma: Any = None,
-        trials: Any = None,
-        offset: Any = None,
+        sigma: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
     ) -> tuple[Any, Any]:
         """The limits ``(low, high)`` at each ``x``, shaped as ``predict(x)`` is.
 
@@ -97,21 +220,21 @@ class FitResult(Fits):
             The probability that the band holds at any one x.
         kind
             ``"confidence"`` for the true curve, or ``"prediction"`` for a new point.
-        sigma, trials
+        sigma, trials : broadcast against x
             Those of the new points. By default they are typical of the curve's fitted points.
         """
         from jaxfit.inference.bands import band
 
-        return band(self, x, level, kind, sigma, trials, offset)
+        return band(self._fits, x, level, kind, sigma, trials, offset)
 
     def interval(
         self,
         level: float = 0.95,
-        method: str | None = None,
+        method: Literal["wald", "profile", "bootstrap"] | None = None,
         *,
         samples: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, tuple[Any, Any]]:
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Confidence intervals ``{name: (low, high)}`` for every entry of ``params``.
 
         Parameters
@@ -128,65 +251,131 @@ class FitResult(Fits):
         """
         from jaxfit.inference.intervals import interval
 
-        return interval(self, self.quantities, level, method, samples, seed)
+        return interval(self._fits, level, method, samples, seed)
 
     def diagnostics(self) -> "Diagnostics":
         """Tests of each fit and of each point's influence, by attribute, by key or as a table."""
         from jaxfit.inference.diagnostics import Diagnostics
 
-        return Diagnostics(self)
+        return Diagnostics(self._fits)
 
     def summary(self, level: float = 0.95) -> str:
-        """One curve's coefficients and tests, or a batch's statuses and typical values, as text."""
+        """One curve's coefficients and tests, or a batch's statuses and typical values, as text.
+
+        Parameters
+        ----------
+        level
+            That of the intervals.
+        """
         from jaxfit.inference.summary import summary
 
-        return summary(self, level, self.quantities)
+        return summary(self._fits, level)
 
-    def plot(self, **options: Any) -> Any:
-        """A Matplotlib figure: one curve with its band and residuals, or a gallery of a batch."""
+    @checks_keywords()
+    def plot(
+        self,
+        *,
+        curves: Any = None,
+        ax: "Axes | None" = None,
+        limit: int = 12,
+        columns: int = 4,
+        band: Literal["confidence", "prediction"] | bool | None = "confidence",
+        level: float = 0.95,
+        residuals: bool | None = None,
+        xscale: Literal["linear", "log"] | None = None,
+        fold: bool | float | None = None,
+        invert_y: bool = False,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+    ) -> "Figure":
+        """A Matplotlib figure: one curve with its band and residuals, or a gallery of a batch.
+
+        Parameters
+        ----------
+        curves
+            An index into the batch, to choose the curves and keep their numbers as labels.
+        ax
+            Axes to draw a single curve on, without its residuals. By default a figure is made.
+        limit, columns
+            The most curves that a gallery shows, and how many go in a row.
+        band, level
+            The kind of band, or None for none, and the probability that it holds.
+        residuals
+            Whether to draw them below each curve. By default they are, unless there is an ``ax``.
+        xscale
+            By default it is logarithmic for a dilution series, and otherwise linear.
+        fold
+            True to fold on the parameter ``period``, or a period to fold on. By default a built-in
+            periodic model is folded if it spans many cycles.
+        invert_y
+            Whether y increases downwards, as magnitudes do.
+        xlabel, ylabel
+            The names of the axes.
+        """
+        options = {name: value for name, value in locals().items() if name != "self"}
+        if residuals is None:
+            del options["residuals"]
         from jaxfit.plot import plot
 
-        return plot(self, **options)
+        return plot(self._fits, **options)
 
-    def without_data(self) -> Self:
-        """The result without its points, so without what needs them: plots, diagnostics, refits."""
-        from jaxfit.inference.bounds import bounds_of, is_bounded
-
-        remembered = {name: getattr(self, name).reshape(-1) for name in ("p_flat", "aic", "bic")}
-        if is_bounded(self):
-            remembered["bounds"] = bounds_of(self)
-        return replace(self, snapshot=None, kept=None, remembered={**self.remembered, **remembered})
-
-    def __getitem__(self, index: Any) -> Self:
-        """The result for some of the curves, indexed as the batch is."""
-        if isinstance(index, str):
-            raise IndexError(f"An index chooses curves. For a parameter, use params[{index!r}].")
-        return Fits.__getitem__(self if self.groups is None else self._with_group_totals, index)
-
-    @cached_property
-    def _with_group_totals(self) -> Self:
-        """A curve of a global fit keeps its group's statistics when parted from the others."""
-        from jaxfit.inference.groups import totals_to_remember
-
-        totals = totals_to_remember(self)
-        totals |= {name: getattr(self, name).reshape(-1) for name in ("aic", "bic")}
-        return replace(self, remembered={**self.remembered, **totals})
-
-    def to_arrow(self) -> Any:
-        """A ``pyarrow.Table`` with a row per curve."""
+    def to_arrow(self) -> "pyarrow.Table":
+        """A table with a row per curve: its keys, ``NAME`` and ``NAME_err``, then statistics."""
         from jaxfit.inference.tables import columns_of, with_keys
 
-        return with_keys(columns_of(self, self.quantities), self.keys, self.coords)
+        return with_keys(columns_of(self._fits), self.keys, self._fits.coords)
 
-    def to_pandas(self) -> Any:
-        """A ``pandas.DataFrame`` with a row per curve."""
+    def to_pandas(self) -> "pandas.DataFrame":
+        """``to_arrow``, as a DataFrame."""
         return self.to_arrow().to_pandas(integer_object_nulls=True)
 
-    def to_xarray(self) -> Any:
-        """An ``xarray.Dataset`` on the coordinates of the DataArray that was fitted."""
+    def to_xarray(self) -> "xarray.Dataset":
+        """The same columns, on the coordinates of the DataArray that was fitted."""
         from jaxfit.inference.tables import to_xarray
 
-        return to_xarray(self, self.quantities)
+        return to_xarray(self._fits)
+
+    def with_keys(self, keys: "pyarrow.Table | None") -> "FitResult":
+        """The result with other ``keys``, which lead its tables and label its pictures.
+
+        Parameters
+        ----------
+        keys
+            A row for each curve, or None for no keys.
+        """
+        return FitResult(replace(self._fits, keys=keys))
+
+    def without_data(self) -> "FitResult":
+        """The result without its points, so without what needs them: plots, diagnostics, refits."""
+        fits = self._fits
+        remembered = self._flat("p_flat", "aic", "bic")
+        if is_bounded(fits):
+            remembered["bounds"] = bounds_of(fits)
+        return FitResult(
+            replace(fits, snapshot=None, kept=None, remembered={**fits.remembered, **remembered})
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["FitResult"]) -> "FitResult":
+        """One flat result from several.
+
+        Parameters
+        ----------
+        parts
+            Fits of the same model with the same options.
+        """
+        return cls(Fits.concatenate([part._fits for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self._fits)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> "FitResult":
+        if isinstance(index, str):
+            raise IndexError(f"An index chooses curves. For a parameter, use params[{index!r}].")
+        return FitResult(self._divisible[index])
 
     def __repr__(self) -> str:
         if self.shape:
@@ -195,4 +384,50 @@ class FitResult(Fits):
         parts = [
             f"{name}={value:.6g}±{self.stderr[name]:.2g}" for name, value in self.params.items()
         ]
-        return f"<FitResult of {self.model.name}, {self.status.name.lower()}: {', '.join(parts)}>"
+        status = self._fits.status.name.lower()
+        return f"<FitResult of {self.model.name}, {status}: {', '.join(parts)}>"
+
+    @cached_property
+    def _divisible(self) -> Fits:
+        """A curve of a global fit keeps its group's statistics when parted from the others."""
+        fits = self._fits
+        if fits.groups is None:
+            return fits
+        totals = totals_to_remember(fits) | self._flat("aic", "bic")
+        return replace(fits, remembered={**fits.remembered, **totals})
+
+    def _flat(self, *names: str) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name).reshape(-1) for name in names}
+
+
+def compare(a: FitResult, b: FitResult) -> "Comparison":
+    """Compare two fits of the same data, curve by curve.
+
+    Parameters
+    ----------
+    a, b
+        Results with the same points and noise model, in either order. The test takes the one with
+        fewer parameters to be a special case of the other; AIC and BIC do not need that.
+
+    Returns
+    -------
+    Comparison
+        AIC and BIC, and an F test where the noise was estimated or else a likelihood-ratio test.
+        If either is a global fit, each curve has its group's numbers. A curve that either fit
+        failed on, or of which they kept different points, has NaN.
+
+    Examples
+    --------
+    >>> import jaxfit
+    >>> x, y = [0, 1, 2, 3, 4, 5], [0.1, 0.9, 4.2, 8.8, 16.1, 25.0]
+    >>> line, bent = (jaxfit.fit(jaxfit.models.polynomial(n), x, y) for n in (1, 2))
+    >>> comparison = compare(line, bent)
+    >>> print(comparison.test, comparison.p_value < 0.001, comparison.delta_aic < 0)
+    F True True
+    """
+    from jaxfit.inference.compare import compare_fits
+
+    for result in a, b:
+        if not isinstance(result, FitResult):
+            raise TypeError(f"compare takes two results of a fit, not a {type(result).__name__}.")
+    return compare_fits(a._fits, b._fits)

@@ -1,11 +1,14 @@
-"""How a curve's fit ended."""
+"""How a curve's fit ended, and the wording of warnings and errors."""
 
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from enum import IntEnum
+from importlib import import_module
 from itertools import takewhile
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,3 +59,23 @@ def warn_of_failures(status: Any, example: str = "") -> None:
         lambda frame: frame.f_globals.get("__name__", "").startswith("jaxfit."), frames
     )
     warnings.warn(f"{message} {example}".strip(), FitWarning, stacklevel=len(list(inside)) + 1)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
+    """The error for a name that is not among the known ones, with the close matches."""
+    known = list(known)
+    close = get_close_matches(str(name), known)
+    hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+    listed = ", ".join(known[:40]) + (", ..." if len(known) > 40 else "")
+    return ValueError(f"Unknown {kind} {name!r}.{hint} The choices are: {listed}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which comes with jaxfit's '{extra}' extra. "
+            f'In a clone of jaxfit, run: pip install ".[{extra}]"'
+        ) from error

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.batch.arrays import offsets_of
-from jaxfit.batch.curves import Curves
 from jaxfit.batch.job import Job, subset
-from jaxfit.batch.starting import agreed, least_squares_start, with_solution
-from jaxfit.core.orthogonal import Orthogonal, Scatter
-from jaxfit.core.solution import Solution
+from jaxfit.batch.starts import agreed, least_squares_start, with_solution
+from jaxfit.data.arrays import offsets_of
+from jaxfit.data.curves import Curves
+from jaxfit.noise.errors_in_x import Orthogonal, Scatter
+from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
 
 ROUNDS = 6
@@ -58,21 +58,21 @@ def are_rivals(new: Solution, old: Solution) -> np.ndarray:
 
 
 def starts(
-    job: Job, rows: np.ndarray, first: np.ndarray, best: Solution, round_: int, sturdy: bool
+    job: Job, rows: np.ndarray, first: np.ndarray, best: Solution, round_: int, qr: bool
 ) -> np.ndarray:
     """A round's ``(starts, parameters, rows)``. All curves get the same draws."""
     count, latest = len(job.source.model.names), with_solution(job, first, best)
     if round_ % 2:
         found = _hops(job, latest, best, round_)
     else:
-        found = _refits(job, rows, np.stack([first, latest] * (_STARTS // 2)), round_, sturdy)
+        found = _refits(job, rows, np.stack([first, latest] * (_STARTS // 2)), round_, qr)
     found[:, count:] = first[count:]
     if count in job.setup.free:  # an intrinsic scatter can have a minimum at zero, and another
         found[np.arange(_STARTS) % 4 < 2, count] = 0
     return agreed(replace(job, groups=subset(job.groups, rows)), found)
 
 
-def _refits(job: Job, rows: np.ndarray, begin: np.ndarray, round_: int, sturdy: bool) -> np.ndarray:
+def _refits(job: Job, rows: np.ndarray, begin: np.ndarray, round_: int, qr: bool) -> np.ndarray:
     """The least-squares fits, from ``begin``, of altered copies of the curves at ``rows``."""
     step, found = max(_POINTS // (_STARTS * int(job.curves.lengths[rows].max())), 1), []
     for part in (slice(first, first + step) for first in range(0, len(rows), step)):
@@ -84,7 +84,7 @@ def _refits(job: Job, rows: np.ndarray, begin: np.ndarray, round_: int, sturdy: 
             else:
                 columns = sample.redrawn(copy, [job.options.seed, round_])
         copies = replace(copies, curves=sample.with_columns(columns))
-        moved = least_squares_start(copies, np.hstack(list(begin[..., part])), sturdy)
+        moved = least_squares_start(copies, np.hstack(list(begin[..., part])), qr)
         found.append(moved.reshape(len(moved), _STARTS, -1).swapaxes(0, 1))
     return np.concatenate(found, -1)
 

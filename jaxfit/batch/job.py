@@ -6,16 +6,27 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from jaxfit.batch import kernels, layout, schedule
-from jaxfit.batch.arrays import offsets_of, spans
-from jaxfit.batch.curves import Curves
-from jaxfit.batch.programs import Kernel
+from jaxfit._backend.programs import Demands, Function, Kernel
+from jaxfit._backend.routines import once
+from jaxfit._backend.sums import Tiling
+from jaxfit.batch import packing
+from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import Source
-from jaxfit.core.setup import Chunk, Setup
-from jaxfit.core.solution import Solution
+from jaxfit.data.arrays import offsets_of, spans
+from jaxfit.data.curves import Curves
 from jaxfit.options import Options
+from jaxfit.solver.covariance import Solution
+from jaxfit.solver.fit import fit_chunk
+from jaxfit.solver.guess import Guess, find_starts
+from jaxfit.solver.normal_equations import WIDE
+from jaxfit.solver.points import Chunk
+from jaxfit.solver.problem import Settings, Setup
+
+_GOLDEN = 0x9E3779B97F4A7C15  # 2⁶⁴/φ, whose multiples spread evenly (Fibonacci hashing)
 
 
 class Outcome(NamedTuple):
@@ -104,8 +115,8 @@ class Job:
         lengths, low, high = (
             _for_curves(a, rows) for a in (self.curves.lengths, self.low, self.high)
         )
-        per_curve = Chunk({}, lengths, start, low, high, groups)
-        return schedule.run(kernel, self.source, self.curves, per_curve, common, rows, progress)
+        per_curve = Chunk({}, lengths, {"start": start, "low": low, "high": high}, groups)
+        return map_curves(kernel, self.source, self.curves, per_curve, common, rows, progress)
 
     def attempt(
         self,
@@ -113,7 +124,7 @@ class Job:
         max_iter: int,
         rows: np.ndarray | None = None,
         groups: np.ndarray | None = None,
-        sturdy: bool = False,
+        qr: bool = False,
         cautious: bool = False,
         progress: Callable[[int], Any] | None = None,
     ) -> Outcome:
@@ -126,9 +137,9 @@ class Job:
         settings = self.options.settings(dtype, self.absolute)._replace(
             max_iter=np.int32(max_iter),
             cautious=np.bool_(cautious),
-            impatience=dtype.type(layout.impatience(start.shape[1])),
+            straggler_share=dtype.type(packing.straggler_share(start.shape[1])),
         )
-        kernel = kernels.Fit(self.setup._replace(sturdy=sturdy))
+        kernel = Fit(self.setup._replace(qr=qr))
         (solution, prints), kept = self.run(kernel, start, settings, rows, groups, progress)
         if rows is None:
             self.curves.fingerprints.setdefault(dtype, prints)
@@ -139,7 +150,7 @@ class Job:
         if len(late):
             rows, groups = late if rows is None else rows[late], subset(groups, late)
             start = _for_curves(start, late)
-            outcome.update(late, self.attempt(start, max_iter, rows, groups, sturdy, cautious))
+            outcome.update(late, self.attempt(start, max_iter, rows, groups, qr, cautious))
         return outcome
 
 
@@ -162,3 +173,99 @@ def join_labels(parts: Sequence[Any]) -> np.ndarray | None:
         return None
     shifts = offsets_of(np.array([part.max(initial=-1) + 1 for part in parts]))
     return np.concatenate([part + shift for part, shift in zip(parts, shifts, strict=False)])
+
+
+def demands_of(setup: Setup, width: int) -> Demands:
+    """The layout for a kernel that forms rows of ``width`` derivatives."""
+    whole = not setup.objective.pointwise
+    heavy, depth = setup.qr or width > WIDE, 1 + width // WIDE**2
+    return Demands(whole=whole, heavy=heavy, depth=depth, points_squared=whole, derivatives=width)
+
+
+class Fit(NamedTuple):
+    """Each curve's solution, and the fingerprint of its points while they are at hand."""
+
+    setup: Setup
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, len(self.setup.free))
+
+    def __call__(
+        self,
+        function: Function,
+        tiling: Tiling,
+        constants: Sequence,
+        common: Settings,
+        chunk: Chunk,
+    ) -> tuple[Any, Array | None]:
+        # One after the other, or XLA sees work for two threads and takes the routine apart.
+        prints, length = once((fingerprints(chunk.columns, chunk.length), chunk.length))
+        setup, chunk = self.setup._replace(function=function), chunk._replace(length=length)
+        solution, kept = fit_chunk(setup, tiling, constants, common, chunk)
+        return (solution, prints), kept
+
+
+class Fingerprint(NamedTuple):
+    """The fingerprints alone."""
+
+    demands: Demands
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[Array, None]:
+        return fingerprints(chunk.columns, chunk.length), None
+
+
+class Start(NamedTuple):
+    """The model's guess. ``common`` is whether a coarse will do."""
+
+    setup: Setup
+    guess: Guess
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, len(self.guess.linear))
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: Array, chunk: Chunk
+    ) -> tuple[Array, None]:
+        setup = self.setup._replace(function=function)
+        return find_starts(setup, self.guess, tiling, constants, chunk, common), None
+
+
+def fingerprints(columns: dict[str, Any], length: Array) -> Array:
+    """``(C,)`` floats, for the first ``length`` rows of ``(N, C)`` or ``(N, D, C)`` columns."""
+    real = np.finfo(columns["y"].dtype)
+    word = np.dtype(f"uint{real.bits}").type
+    half, golden = word(real.bits // 2), word(_GOLDEN >> (64 - real.bits) | 1)
+
+    def folded(bits: Array) -> Array:
+        """A product carries bits only upwards, so without this two changes of sign would cancel."""
+        return bits ^ (bits >> half)
+
+    def scrambled(place: Array) -> Array:
+        return folded((place + word(1)) * golden) * golden
+
+    def hashed(values: Array, place: Array) -> Array:
+        # A NaN's other bits can differ once a device has converted it.
+        bits = jnp.where(jnp.isnan(values), word(1), lax.bitcast_convert_type(values, word))
+        return folded(bits) * (scrambled(place) | word(1))
+
+    def count(size: int) -> Array:
+        return lax.broadcasted_iota(word, (size, 1), 0)
+
+    row, length = count(len(columns["y"])), length.astype(word)
+    hashes: list[Array] = []
+    for name in sorted(columns):
+        for column in jax.tree.leaves(columns[name]):
+            place = scrambled(row) + word(len(hashes))
+            if column.ndim == 2:
+                hashes.append(hashed(column, place))
+                continue
+            entry = count(column.shape[1])
+            found = hashed(column, scrambled(place)[:, None] + entry)
+            given = entry < length if name == "y_cov" else True  # it is padded on both axes
+            hashes.append(once(jnp.where(given, found, 0)).sum(1, word))
+    total = once(jnp.where(row < length, sum(hashes[1:], hashes[0]), 0)).sum(0, word)
+    return (total >> word(real.nexp)).astype(real.dtype)  # as many bits as a float holds

@@ -6,17 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.batch.arrays import each, is_complex, measured, numeric
-from jaxfit.batch.columns import read_curves
-from jaxfit.batch.curves import Curves
-from jaxfit.batch.design import read_design
-from jaxfit.batch.form import Form
-from jaxfit.batch.grids import grid_axes
-from jaxfit.batch.labels import Labels
 from jaxfit.batch.source import Source
+from jaxfit.data.arrays import Ragged, each, is_complex, measured, numeric, read_design
+from jaxfit.data.curves import Curves, Form, read_curves
+from jaxfit.data.grids import grid_axes
+from jaxfit.data.labels import Labels
+from jaxfit.data.units import convert
 from jaxfit.models.complex import Parts, Predictors
-from jaxfit.ragged import Ragged
-from jaxfit.units import convert
 
 
 def read_predictors(

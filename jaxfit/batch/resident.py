@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.batch import devices
-from jaxfit.batch.arrays import offsets_of
-from jaxfit.batch.curves import Curves, compact
-from jaxfit.core.setup import Chunk
+from jaxfit._backend import devices
+from jaxfit.data.arrays import offsets_of
+from jaxfit.data.curves import Curves, compact
+from jaxfit.solver.points import Chunk
 
 _PART_BYTES = 2**29  # enough curves to fill a card, and few enough to send while others are fitted
 _LEAST_SHARED = 2**13  # curves that are worth a device of their own

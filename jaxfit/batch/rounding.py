@@ -5,26 +5,16 @@ but moves a Julian date by hours. So wherever the model widens a float32 value, 
 its rounding error, to see how far the fitted parameters would follow.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
-from jaxfit.batch.context import jax_settings
+from jaxfit._backend.devices import jax_settings
+from jaxfit._backend.tracing import rounding_sensitivity, widens
 from jaxfit.batch.job import Job
-from jaxfit.core.jaxprs import equations, rewritten
-from jaxfit.core.solution import Solution
-from jaxfit.models.tracing import Traced
+from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
 
 _CURVES, _POINTS = 8, 256  # how many are examined
-_ROUND_BITS = 11  # a value that ends in so many zeros is exact, but for one chance in 2,000
 _HARMLESS = 1e-5  # of the curve's own variation: float32's precision, with no digits cancelled
 _CHANCE = 4  # standard errors by which noise of a known size may move a parameter
 
@@ -36,7 +26,7 @@ def check_rounding(job: Job, solution: Solution, start: np.ndarray) -> None:
     narrow = [name for name, v in fixed if isinstance(v, jax.Array) and v.dtype == np.float32]
     if not source.x64 or (model.built_in and not narrow):
         return
-    if source.pointwise and not (narrow or _widens(source.for_length(1)[0])):
+    if source.pointwise and not (narrow or widens(source.for_length(1)[0])):
         return
     fitted = np.flatnonzero(solution.status == Status.CONVERGED)
     for curve in np.unique(_spread(fitted, _CURVES)):
@@ -57,13 +47,13 @@ def _worst_shift(
     one = job.curves.take(np.array(curve))
     points = np.flatnonzero(one.present())
     function, constants = job.source.for_length(len(points))
-    if not (narrow or _widens(function)):
+    if not (narrow or widens(function)):
         return None
     points = _spread(points, _POINTS) if function.pointwise else points
     columns = jax.tree.map(lambda column: column[points].astype(float), one.flat())
     rounded = np.isin(job.source.model.names, narrow)
     with jax_settings(True):
-        found = _sensitivity(function, constants, columns["x"], values, rounded)
+        found = rounding_sensitivity(function, constants, columns["x"], values, rounded)
     value, change, slopes = map(np.nan_to_num, found)
     if _rms(change) <= _HARMLESS * (value.std() or _rms(value)):
         return None
@@ -80,45 +70,6 @@ def _worst_shift(
     if errors.max(initial=0) <= max(1, 0 if job.absolute else _CHANCE * seen):
         return None
     return job.names[job.setup.free[own[errors.argmax()]]], errors.max()
-
-
-@lru_cache(maxsize=256)
-def _widens(function: Traced) -> bool:
-    return any(map(_rounded, equations(function.jaxpr)))
-
-
-@partial(jax.jit, static_argnums=0)
-def _sensitivity(
-    function: Traced, constants: list, x: Any, params: Array, rounded: Array
-) -> tuple[Array, Array, Array]:
-    """The model's values, their change under rounding, and their Jacobian."""
-
-    def evaluate(params: Array, model: Traced = function) -> Array:
-        call = jax.vmap(model, (None, 0, None)) if model.pointwise else model
-        return call(constants, x, list(params))
-
-    moved = replace(function, jaxpr=rewritten(function.jaxpr, _rounded))
-    errors = jnp.where(rounded, _rounding_error(params.astype(jnp.float32)), 0)
-    value = evaluate(params)
-    return value, evaluate(params + errors, moved) - value, jax.jacfwd(evaluate)(params)
-
-
-def _rounded(eqn: JaxprEqn) -> Callable | None:
-    """What to put in the place of a conversion from float32 to double precision."""
-    if eqn.primitive.name != "convert_element_type":
-        return None
-    narrow, wide = eqn.invars[0].aval.dtype, eqn.params["new_dtype"]  # type: ignore[attr-defined]
-    if narrow != np.float32 or wide not in (np.float64, np.complex128):
-        return None
-
-    return lambda a: eqn.primitive.bind(a.astype(float) + _rounding_error(a), **eqn.params)
-
-
-def _rounding_error(value: Array) -> Array:
-    """The most that a float32 value can have lost, with a sign that is as good as random."""
-    bits = lax.bitcast_convert_type(value, jnp.uint32)
-    sign = jnp.where(lax.population_count(bits) % 2, 1, -1)
-    return jnp.where(bits % 2**_ROUND_BITS == 0, 0, sign * jnp.spacing(value) / 2)
 
 
 def _spread(index: np.ndarray, count: int) -> np.ndarray:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.batch import kernels, schedule
-from jaxfit.batch.curves import Curves, compact
-from jaxfit.batch.job import Job
-from jaxfit.batch.layout import Demands
+from jaxfit._backend.programs import Demands
+from jaxfit.batch.job import Fingerprint, Job
+from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import source_for
-from jaxfit.core.setup import Chunk
+from jaxfit.data.curves import Curves, compact
 from jaxfit.models import line
+from jaxfit.solver.points import Chunk
 
 _COPIED = 2**18  # points
 
@@ -73,8 +73,8 @@ def _copy_if_common(column: Any) -> Any:
 def _fingerprints(curves: Curves, dtype: np.dtype) -> np.ndarray:
     if not len(curves):
         return np.empty(0, dtype)
-    kernel = kernels.Fingerprint(Demands(points_squared="y_cov" in curves.columns))
+    kernel = Fingerprint(Demands(points_squared="y_cov" in curves.columns))
     # The kernel calls no model. With the same one for every fit, it is compiled only once.
     source = source_for(line, (), dtype)
-    chunk = Chunk({}, curves.lengths, np.broadcast_to(0.0, (1, len(curves))), None, None)
-    return schedule.run(kernel, source, curves, chunk)[0]
+    chunk = Chunk({}, curves.lengths, {})
+    return map_curves(kernel, source, curves, chunk)[0]

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.batch.context import jax_settings
-from jaxfit.core.starts import Guess
-from jaxfit.models.base import Model
-from jaxfit.models.pickling import Outdated
-from jaxfit.models.tracing import Traced, Tracer, same_trace
+from jaxfit._backend.devices import jax_settings
+from jaxfit._backend.tracing import Traced, Tracer, same_trace
+from jaxfit.models.base import Model, Outdated
+from jaxfit.solver.guess import Guess
 
 
 class Source:

@@ -2,35 +2,42 @@
 
 Every curve gets the fast solver from its best start. Those that this leaves in doubt get the
 model's other starts or, if it has none, a cautious run from the same one. A fit that misses the
-signal gets scattered starts too. The best of these is then finished by the sturdy solver, if it is
+signal gets scattered starts too. The best of these is then finished by the QR solver, if it is
 still in doubt. Large errors in x get a wider search.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxfit._backend import devices
+from jaxfit._backend.devices import share
 from jaxfit.batch import branches
-from jaxfit.batch.ahead import compile_ahead
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.resident import resident
-from jaxfit.batch.starting import (
+from jaxfit.batch.starts import (
     first_starts,
     guessed,
-    may_glance,
+    guessing,
+    has_coarse_grid,
     nearly_settled,
     scattered_starts,
     with_solution,
 )
-from jaxfit.core.solution import Solution
-from jaxfit.core.solver import FAST_ITERATIONS
+from jaxfit.solver.covariance import Solution
+from jaxfit.solver.fit import FAST_ITERATIONS
 from jaxfit.status import Status
 
 _CROWD = 256  # curves in a group, among which some will always be slow
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
 _RESCUES = 16  # scattered starts for a curve whose guess was led astray
+
+_CATALOG = 500  # among this many curves, some nearly always need the QR solver
+_seen: set[int] = set()
 
 
 def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outcome, np.ndarray]:
@@ -58,17 +65,17 @@ def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np
 
 def _search(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     compile_ahead(job)
-    glance, limit = may_glance(job), job.options.max_iter
-    starts = first_starts(job, glance)
+    coarse, limit = has_coarse_grid(job), job.options.max_iter
+    starts = first_starts(job, coarse)
     fast = min(limit, FAST_ITERATIONS)
     if job.groups is not None and not job.setup.linear and np.bincount(job.groups).max() > _CROWD:
         starts = nearly_settled(job, starts[0], fast)[None]
     best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
     solution = best.solution
 
-    several = glance or len(starts) > 1
+    several = coarse or len(starts) > 1
     if several and len(rows := _rows(job, ~_well_measured(job, solution))):
-        others = guessed(job, job.start[:, rows], rows) if glance else starts[1:, :, rows]
+        others = guessed(job, job.start[:, rows], rows) if coarse else starts[1:, :, rows]
         _try(job, best, others, rows, fast)
         if job.groups is None and len(rows := rows[_misses_the_signal(solution, rows)]):
             start, so_far = starts[0][:, rows], best.take(rows).solution
@@ -90,16 +97,16 @@ def _search(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, n
         before = solution.params.copy()
         rows = _rows(job, branches.ambiguous(job, solution))
         # The fast solver cannot tell the minima of an ill-conditioned curve apart.
-        sturdy = solution.doubtful[rows] > 0
-        _search_branches(job, best, starts[0], rows[~sturdy], sturdy=False)
-        _search_branches(job, best, starts[0], rows[sturdy], sturdy=True)
+        qr = solution.doubtful[rows] > 0
+        _search_branches(job, best, starts[0], rows[~qr], qr=False)
+        _search_branches(job, best, starts[0], rows[qr], qr=True)
         spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
         _finish(job, best, starts[0], (solution.params != before).any(0) & ~spent)
     return best, starts[0]
 
 
 def _finish(job: Job, best: Outcome, start: np.ndarray, eligible: np.ndarray) -> None:
-    """Hand the ``eligible`` curves that are in doubt to the sturdy solver."""
+    """Hand the ``eligible`` curves that are in doubt to the QR solver."""
     rows, limit = _rows(job, (best.solution.doubtful > 0) & eligible), job.options.max_iter
     if len(rows):
         so_far = best.take(rows).solution
@@ -111,7 +118,7 @@ def _finish(job: Job, best: Outcome, start: np.ndarray, eligible: np.ndarray) ->
 
 
 def _search_branches(
-    job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, sturdy: bool
+    job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, qr: bool
 ) -> None:
     """Try further starts in rounds. A curve stays in while they keep ending at other minima."""
     max_iter = min(job.options.max_iter, FAST_ITERATIONS)
@@ -119,8 +126,8 @@ def _search_branches(
         if not len(rows):
             return
         so_far, rivalled = best.take(rows).solution, np.zeros(len(job.curves), bool)
-        starts = branches.starts(job, rows, start[:, rows], so_far, round_, sturdy)
-        rivalled[rows] = _try(job, best, starts, rows, max_iter, sturdy=sturdy)
+        starts = branches.starts(job, rows, start[:, rows], so_far, round_, qr)
+        rivalled[rows] = _try(job, best, starts, rows, max_iter, qr=qr)
         rows = _rows(job, rivalled)
 
 
@@ -130,7 +137,7 @@ def _try(
     starts: Sequence[np.ndarray] | np.ndarray,
     rows: np.ndarray,
     max_iter: int,
-    sturdy: bool = False,
+    qr: bool = False,
     cautious: bool = False,
 ) -> np.ndarray:
     """Fit the curves at ``rows`` from each start, and keep whatever improves on ``best``.
@@ -145,7 +152,7 @@ def _try(
         batch = list(starts[begin : begin + at_once])
         labels = join_labels([groups] * len(batch))
         found = job.attempt(
-            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, sturdy, cautious
+            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, qr, cautious
         )
         for offset in range(0, len(batch) * len(rows), len(rows)):
             rival = found.take(offset + np.arange(len(rows)))
@@ -233,3 +240,30 @@ def _one_empty_curve(job: Job) -> Job:
         high=blank,
         groups=None if job.groups is None else np.zeros(1, int),
     )
+
+
+def compile_ahead(job: Job) -> None:
+    """Where a guess comes before the fit, run each program once on one curve, all at once."""
+    guess = guessing(job)
+    if guess is None or job.groups is not None or not job.source.pointwise:
+        return
+    machine = devices.machine()
+    if machine.accelerated or devices.cores() == 1:  # on a GPU one curve has a program of its own
+        return
+    qr = len(job.curves) >= _CATALOG and bool(guess.guess.linear) and not job.setup.linear
+    key = hash((guess, job.source.for_length(1)[0], qr, *job.curves.columns, *job.curves.classes))
+    if key in _seen:
+        return
+    _seen.add(key)
+    rows, start = job.curves.lengths.argmax(0, keepdims=True), np.ones((len(job.start), 1))
+    runs: list[Callable] = [partial(job.attempt, start, 1, rows)]
+    if qr:
+        runs.append(partial(job.attempt, start, 1, rows, qr=True))
+    runs.append(partial(job.run, guess, start, np.True_, rows))
+
+    def work(_: int, queue: Iterator[Callable]) -> None:
+        with jax.default_device(machine.devices[0]):  # the caller's choice holds only in its thread
+            for run in queue:
+                run()
+
+    share(work, [runs], len(runs))

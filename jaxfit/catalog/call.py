@@ -8,7 +8,7 @@ import numpy as np
 from jaxfit import models
 from jaxfit.catalog.job import LINEAR, Job, parameter_values
 from jaxfit.catalog.request import PER_POINT, Reading, Request, as_names
-from jaxfit.units import split, unit_of
+from jaxfit.data.units import split, unit_of
 
 BATCH_POINTS = 2_000_000
 MIXTURE_BATCH_POINTS = 50_000  # sampling is slow, and a batch is what a kill can lose

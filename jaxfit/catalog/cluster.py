@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from jaxfit.batch.devices import using
+from jaxfit._backend.devices import using
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 from jaxfit.catalog.database import Database, literal
 from jaxfit.catalog.names import find, find_nested, fold
 from jaxfit.catalog.sources.base import ROW_BITS, Source
-from jaxfit.messages import unknown
+from jaxfit.status import unknown
 
 FLOATS = {"float": 2**24, "double": 2**53}
 """The types of floats, and the integer at which each begins to round."""

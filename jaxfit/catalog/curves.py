@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from jaxfit.ragged import Ragged
+from jaxfit.data.arrays import Ragged
 
 
 @dataclass(frozen=True)

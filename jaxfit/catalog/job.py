@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfit.batch.labels import Labels, is_labelled
+from jaxfit.api.fit import fit_linear_quietly, fit_quietly
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.files import FILENAME
 from jaxfit.catalog.grouping import label
 from jaxfit.catalog.request import PER_POINT, Request
+from jaxfit.data.arrays import Ragged
+from jaxfit.data.labels import Labels, is_labelled
 from jaxfit.models.base import as_model
-from jaxfit.ragged import Ragged
-from jaxfit.verbs.fit import fit_quietly
-from jaxfit.verbs.linear import fit_linear_quietly
 
 LINEAR = "linear"
 """As a model: an intercept and a coefficient for each column of x, through `fit_linear`."""
@@ -87,12 +86,12 @@ class Job:
         if self.model == LINEAR:
             result = fit_linear_quietly(_design(options.pop("x"), self.parameters), **options)
         elif self.mixture:
-            from jaxfit.bayes import fit_mixture_quietly  # NumPyro is slow to import
+            from jaxfit.mixture import fit_mixture_quietly  # NumPyro is slow to import
 
             result = fit_mixture_quietly(self.model, first=curves.first, **options)
         else:
             result = fit_quietly(self.model, **options)
-        return replace(result, keys=curves.keys)
+        return result.with_keys(curves.keys)
 
     def _without_strays(self, curves: Curves, y: Ragged) -> Ragged:
         """Rows with an empty id may belong to any curves, so infinity marks theirs as bad data."""

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import jaxfit
+from jaxfit._backend import tracing
 from jaxfit.catalog.files import Files
 from jaxfit.catalog.job import LINEAR, Job
-from jaxfit.models import closures
 from jaxfit.models.base import as_model
 
 _LISTED_VALUES = 64
@@ -51,9 +51,7 @@ def _model_digest(job: Job) -> str:
         # The trace shows the globals and helpers that the model uses, but some need other shapes.
         with suppress(TypeError, ValueError, IndexError):
             x = tuple(np.ones(7) for _ in job.request.x) if job.request.x[1:] else np.ones(7)
-            trace, _ = closures.trace(
-                closures.unjitted(model.function), x, *[1.0] * len(model.names)
-            )
+            trace, _ = tracing.trace(tracing.unjitted(model.function), x, *[1.0] * len(model.names))
             facts += [str(trace), *(_digest(np.asarray(c).tobytes()) for c in trace.consts)]
     return _digest(_ADDRESS.sub("", repr(facts)).encode())
 

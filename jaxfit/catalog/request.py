@@ -8,7 +8,7 @@ from typing import Any
 from jaxfit.catalog.condition import Condition, parse_where
 from jaxfit.catalog.names import find_nested, fold
 from jaxfit.catalog.wide import check_header, is_x
-from jaxfit.messages import unknown
+from jaxfit.status import unknown
 
 PER_POINT = ("sigma", "x_sigma", "xy_corr", "trials", "offset")
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--")

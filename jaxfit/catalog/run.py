@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from jaxfit.batch.devices import chosen_name
+from jaxfit._backend.devices import chosen_name
 from jaxfit.catalog import direct
 from jaxfit.catalog.batches import read_batches
 from jaxfit.catalog.cluster import run_on_cluster

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxfit.batch.devices import using
+from jaxfit._backend.devices import using
 from jaxfit.catalog.call import BATCH_POINTS, MIXTURE_BATCH_POINTS, make_job
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.files import Files, locate
@@ -108,12 +108,12 @@ def fit_table(
 def join_results(results: list[Any]) -> Any:
     if len(results) == 1:
         return results[0]
-    joined = type(results[0]).concatenate([replace(result, keys=None) for result in results])
+    joined = type(results[0]).concatenate([result.with_keys(None) for result in results])
     if results[0].keys is None:
         return joined
     # Partitions that were read apart can differ in the types of their ids.
     keys = pa.concat_tables([result.keys for result in results], promote_options="permissive")
-    return replace(joined, keys=keys)
+    return joined.with_keys(keys)
 
 
 def _fit(job: Job, keep_data: bool, curves: Curves) -> Any:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from jaxfit.catalog.curves import Curves
 from jaxfit.catalog.job import Job
 from jaxfit.catalog.request import PER_POINT
+from jaxfit.data.arrays import Ragged
 from jaxfit.inference.tables import with_keys
-from jaxfit.ragged import Ragged
 
 _POINT_DIAGNOSTICS = ("standardized_residuals", "leverage", "cooks_distance")
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxfit.batch.devices import using
+from jaxfit._backend.devices import using
 from jaxfit.catalog.call import make_job
 from jaxfit.catalog.checkpoint import Checkpoint
 from jaxfit.catalog.files import Files, locate

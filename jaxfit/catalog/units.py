@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxfit.messages import require
+from jaxfit.status import require
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 DURATION = "duration in "

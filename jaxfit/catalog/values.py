@@ -8,7 +8,7 @@ from jaxfit.catalog.database import literal
 from jaxfit.catalog.request import Reading
 from jaxfit.catalog.sources.base import ROW_BITS
 from jaxfit.catalog.wide import is_number
-from jaxfit.units import MJD_OF_1970
+from jaxfit.data.units import MJD_OF_1970
 
 _FLOAT32_DIGITS = 9
 _NOT_NUMBERS = ("uuid", "map", "union")

@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from jaxfit.messages import require
+from jaxfit.status import require
 
 Pieces = Callable[[], Iterator[pa.Table]]
 """Gives one or more tables of one schema, and can be called again."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import jaxfit
-from jaxfit.batch.devices import using
+from jaxfit._backend.devices import using
 from jaxfit.catalog import fit_to_file
 from jaxfit.catalog.files import locate
 from jaxfit.catalog.job import LINEAR
@@ -21,7 +21,7 @@ from jaxfit.catalog.table import join_results
 from jaxfit.catalog.to_file import check_outputs
 from jaxfit.catalog.writers import whole_file
 from jaxfit.cli.arguments import names, number_or_column
-from jaxfit.messages import require, unknown
+from jaxfit.status import require, unknown
 
 _NEEDS = {
     "clip_scale": "clip",

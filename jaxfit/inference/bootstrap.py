@@ -1,34 +1,33 @@
 """The parametric, studentised bootstrap: every curve's simulated data sets as one batch."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from jaxfit.batch.job import Job
 from jaxfit.batch.strategy import solve
-from jaxfit.fits import Fits
-from jaxfit.inference.blocks import blocks
-from jaxfit.inference.derive import Quantity, evaluate, shortest_turn
-from jaxfit.inference.noise import tail_of, wald_reach
-from jaxfit.inference.refits import copies, estimates, reported, settled
-from jaxfit.inference.simulate import simulate
-from jaxfit.inference.traits import is_robust
+from jaxfit.data.curves import Curves
+from jaxfit.inference.derive import evaluate, shortest_turn
+from jaxfit.inference.fits import Fits, has_family, has_scatter, is_robust
+from jaxfit.inference.refits import blocks, copies, estimates, reported, settled
+from jaxfit.inference.residuals import covariance_of_used, tail_of, wald_reach
 from jaxfit.inference.wald import Limits, log_scaled, shifted
+from jaxfit.noise.glm import Binomial, Poisson
 
 _BLOCK = 2**21  # simulated points at a time
 _TOL = 1e-3  # standard errors, far below the noise of a quantile
 _FEW_SIGNS = 15  # degrees of freedom
 _SIDES = np.array([[-1], [1]])
 
+_LARGEST_MEAN = 1e18  # NumPy draws counts as 64-bit integers
 
-def bootstrap_limits(
-    fits: Fits, level: float, quantities: Mapping[str, Quantity], samples: int, seed: int
-) -> Limits:
-    random, tail, logs = np.random.default_rng(seed), tail_of(level), log_scaled(fits, quantities)
+
+def bootstrap_limits(fits: Fits, level: float, samples: int, seed: int) -> Limits:
+    random, tail, logs = np.random.default_rng(seed), tail_of(level), log_scaled(fits)
     limits = {name: np.full((2, len(fits.solution.cost)), np.nan) for name in fits.params}
     for rows, part in blocks(fits, _BLOCK / samples):
         refits = _refits(part, samples, random)
-        replicas = estimates(refits) | evaluate(refits, quantities)
+        replicas = estimates(refits) | evaluate(refits, fits.quantities)
         # A refit that ends on a bound or is singular cannot show how far it would have strayed. If
         # there are enough to fill a tail, the interval is made at least as wide as Wald's.
         solution, wald = refits.solution, wald_reach(part, level)
@@ -38,7 +37,7 @@ def bootstrap_limits(
         least = np.where(few | (cut_short.reshape(samples, -1).mean(0) >= tail), wald, -np.inf)
         for name, (value, error) in estimates(part).items():
             values, errors = (array.reshape(samples, -1) for array in replicas[name])
-            if name in quantities and quantities[name].angle:
+            if name in fits.quantities and fits.quantities[name].angle:
                 values = value + shortest_turn(values - value)
             pivots = _studentised(values, errors, value, name in logs)
             reach = _SIDES * -_quantiles(pivots, (1 - tail, tail))
@@ -93,3 +92,55 @@ def _quantiles(values: np.ndarray, shares: tuple[float, ...]) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         between = np.where(below == above, below, below + rank % 1 * (above - below))
     return np.where(2 * count > len(values), between, np.nan)
+
+
+def simulate(
+    fits: Fits, job: Job, count: int, random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """New columns for the curves of ``job``, shaped ``(count, all points)``."""
+    curves = job.curves
+    bare = {name: curves.columns[name] for name in curves.columns.keys() & {"x", "y", "offset"}}
+    mean = np.where(curves.present(), fits.mean_at(replace(curves, columns=bare)), np.nan)
+    mean = np.broadcast_to(mean, (count, len(mean)))
+    if is_robust(fits):
+        # A loss describes no distribution, so each residual keeps its size and takes a random sign.
+        return {"y": mean + (curves.flat()["y"] - mean) * random.choice([-1.0, 1.0], mean.shape)}
+    return (_from_family if has_family(fits) else _from_gaussian)(fits, curves, mean, random)
+
+
+def _from_family(
+    fits: Fits, curves: Curves, mean: np.ndarray, random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    objective = fits.setup.objective
+    dispersion = np.repeat(fits.solution.dispersion, curves.lengths)
+    valid = (mean < _LARGEST_MEAN) & (dispersion < np.inf)
+    mean = np.where(valid, np.clip(mean, *objective.domain), 0)
+    y: np.ndarray
+    if isinstance(objective, Poisson):
+        y = random.poisson(mean)
+    elif isinstance(objective, Binomial):
+        trials = np.where(valid, curves.flat().get("trials", 1), 0)
+        y = random.binomial(np.floor(trials).astype(np.int64), mean)
+    else:
+        shape = 1 / np.where(valid, np.maximum(dispersion, 1e-30), 1)
+        y = random.gamma(shape, mean / shape)
+    return {"y": np.where(valid, y, np.nan)}
+
+
+def _from_gaussian(
+    fits: Fits, curves: Curves, mean: np.ndarray, random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    columns, size = curves.flat(), mean.shape
+    unit = np.repeat(np.sqrt(fits.solution.dispersion), curves.lengths)
+    noise, drawn = random.standard_normal(size), {}
+    if "y_cov" in columns:
+        factor = np.linalg.cholesky(covariance_of_used(curves, curves.present()))
+        noise = (factor @ noise.T.reshape(*factor.shape[:2], -1)).reshape(size[::-1]).T
+    if "x_sigma" in columns:
+        across, correlation = random.standard_normal(size), columns.get("xy_corr", 0)
+        drawn["x"] = columns["x"] + unit * columns["x_sigma"] * across
+        noise = correlation * across + np.sqrt(1 - correlation**2) * noise
+    noise *= unit * columns.get("sigma", 0 if has_scatter(fits) else 1)
+    if has_scatter(fits):
+        noise += np.repeat(np.sqrt(fits.values[-1]), curves.lengths) * random.standard_normal(size)
+    return drawn | {"y": mean + noise}

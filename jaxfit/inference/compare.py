@@ -6,22 +6,24 @@ from typing import Any
 import numpy as np
 
 from jaxfit.batch.strategy import solve
-from jaxfit.core.families import Family
-from jaxfit.core.losses import Robust
-from jaxfit.core.objectives import Squares
-from jaxfit.core.orthogonal import Scatter
-from jaxfit.fits import Fits
-from jaxfit.inference.groups import group_labels, group_total, in_split_group
-from jaxfit.inference.likelihood import information_criterion, nested_p_value
-from jaxfit.inference.record import Record
-from jaxfit.inference.refits import obstacle, settled
-from jaxfit.inference.traits import (
+from jaxfit.inference.fits import (
+    Fits,
     estimates_dispersion,
     fits_scatter,
+    group_labels,
+    group_total,
     has_solution,
+    in_split_group,
     is_robust,
 )
+from jaxfit.inference.likelihood import information_criterion, nested_p_value
+from jaxfit.inference.refits import obstacle, settled
+from jaxfit.inference.tables import Record
 from jaxfit.inference.wording import describe_method
+from jaxfit.noise.errors_in_x import Scatter
+from jaxfit.noise.glm import Family
+from jaxfit.noise.robust import Robust
+from jaxfit.solver.problem import Squares
 
 _DATA = "y", "sigma", "trials", "x_sigma", "xy_corr"
 
@@ -44,31 +46,7 @@ class Comparison(Record):
         vars(self).update({name: fits.shaped(values) for name, values in numbers.items()})
 
 
-def compare(a: Fits, b: Fits) -> Comparison:
-    """Compare two fits of the same data, curve by curve.
-
-    Parameters
-    ----------
-    a, b
-        Results with the same points and noise model, in either order. The test takes the one with
-        fewer parameters to be a special case of the other; AIC and BIC do not need that.
-
-    Returns
-    -------
-    Comparison
-        AIC and BIC, and an F test where the noise was estimated or else a likelihood-ratio test.
-        If either is a global fit, each curve has its group's numbers. A curve that either fit
-        failed on, or of which they kept different points, has NaN.
-
-    Examples
-    --------
-    >>> import jaxfit
-    >>> x, y = [0, 1, 2, 3, 4, 5], [0.1, 0.9, 4.2, 8.8, 16.1, 25.0]
-    >>> line, bent = (jaxfit.fit(jaxfit.models.polynomial(n), x, y) for n in (1, 2))
-    >>> comparison = compare(line, bent)
-    >>> print(comparison.test, comparison.p_value < 0.001, comparison.delta_aic < 0)
-    F True True
-    """
+def compare_fits(a: Fits, b: Fits) -> Comparison:
     _check_alike(a, b)
     comparable = has_solution(a) & has_solution(b) & _same_points(a, b)
     if is_robust(a):
@@ -111,10 +89,8 @@ def _test(a: Fits, b: Fits, delta_aic: np.ndarray, estimated: bool) -> dict[str,
     return {"statistic": statistic, "extra": extra, "dof": dof, "p_value": p_value}
 
 
-def _check_alike(a: Any, b: Any) -> None:
+def _check_alike(a: Fits, b: Fits) -> None:
     for fits in a, b:
-        if not isinstance(fits, Fits):
-            raise TypeError(f"compare takes two results of a fit, not a {type(fits).__name__}.")
         if in_split_group(fits).any():
             raise ValueError("compare needs every curve of a global fit: index its answer instead.")
     if a.shape != b.shape:

@@ -10,22 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.batch import schedule
-from jaxfit.batch.curves import Curves
+from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import Source, source_for
-from jaxfit.core.objectives import Squares
-from jaxfit.core.problem import Problem
-from jaxfit.core.setup import Chunk, Setup
-from jaxfit.fits import Fits
-from jaxfit.inference.bounds import fixed_names
-from jaxfit.inference.spread import Variance, scaled_error, spread_of
-from jaxfit.inference.traits import (
-    has_scatter,
-    has_solution,
-)
-from jaxfit.messages import unknown
+from jaxfit.data.curves import Curves
+from jaxfit.inference.fits import Fits, fixed_names, has_scatter, has_solution
+from jaxfit.inference.propagation import Variance, covariance_root, scaled_error
 from jaxfit.models.base import Model
-from jaxfit.models.quantities import WithinDoses, note_codes, within_doses
+from jaxfit.models.dose_response import WithinDoses, note_codes, within_doses
+from jaxfit.solver.points import Chunk
+from jaxfit.solver.problem import Problem, Setup, Squares
+from jaxfit.status import unknown
 
 RANGE = "x_min", "x_max", "x_min_positive"
 
@@ -51,10 +45,10 @@ def shortest_turn(difference: Any) -> Any:
 
 
 def read_quantities(
-    fits: Fits, names: Sequence[Any], functions: Mapping[str, Any], earlier: Mapping[str, Quantity]
+    fits: Fits, names: Sequence[Any], functions: Mapping[str, Any]
 ) -> dict[str, Quantity]:
     """Check and trace what ``derive`` was asked for."""
-    model, found = fits.model, dict(earlier)
+    model, earlier, found = fits.model, fits.quantities, dict(fits.quantities)
     has_doses = any(isinstance(function, WithinDoses) for function in model.quantities.values())
     fixed = fixed_names(fits) if has_doses else frozenset()
     for name in names:
@@ -100,17 +94,20 @@ def _traced(formula: "_Formula", fits: Fits) -> Source:
     return source
 
 
-def derive(
-    fits: Fits, quantities: Mapping[str, Quantity]
-) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], dict[str, np.ndarray]]:
-    """Each quantity's flat values and errors as reported, and the codes of any notes on them."""
+def with_quantities(fits: Fits, quantities: Mapping[str, Quantity]) -> Fits:
+    """The fits with these quantities' values and errors, and the codes of any notes on them."""
     found, codes, solution = evaluate(fits, quantities), {}, fits.solution
     for name in (name for name, quantity in quantities.items() if quantity.notes):
         code = note_codes(found[name][0], solution.x_min_positive, solution.x_max)
         codes[note_key(name)] = np.where(has_solution(fits), code, 0).astype(np.int8)
         value, error = (np.where(code == 0, array, np.nan) for array in found[name])
         found[name] = value, error
-    return found, codes
+    return replace(
+        fits,
+        derived={**fits.derived, **found},
+        remembered={**fits.remembered, **codes},
+        quantities={**fits.quantities, **quantities},
+    )
 
 
 def evaluate(
@@ -122,13 +119,13 @@ def evaluate(
         return dict.fromkeys(quantities, (np.empty(0), np.empty(0)))
     x = np.stack([getattr(solution, name) for name in RANGE], -1)[:, None]
     curves = Curves({"x": x, "y": np.broadcast_to(0.0, (count, 1))}, (count,))
-    rows = spread_of(fits).under(fits.values[: len(fits.names)])
+    rows = covariance_root(fits).under(fits.values[: len(fits.names)])
     found = {}
     for name, quantity in quantities.items():
         source = quantity.smooth if quantity.notes else quantity.source
-        setup = Setup(None, Squares(), fits.setup.free, sturdy=not source.model.built_in)
-        chunk = Chunk({}, curves.lengths, rows, None, None)
-        value, variance = schedule.run(_Propagate(setup, len(fits.names)), source, curves, chunk)[0]
+        setup = Setup(None, Squares(), fits.setup.free, qr=not source.model.built_in)
+        chunk = Chunk({}, curves.lengths, {"start": rows})
+        value, variance = map_curves(_Propagate(setup, len(fits.names)), source, curves, chunk)[0]
         value = np.where(has_solution(fits), value, np.nan)
         error = scaled_error(variance, solution.dispersion)
         found[name] = value, np.where(np.isfinite(value), error, np.nan)

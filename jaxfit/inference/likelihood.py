@@ -7,19 +7,19 @@ from scipy import special
 
 from jaxfit.batch.source import source_for
 from jaxfit.batch.strategy import solve
-from jaxfit.core.families import Binomial, Gamma, Poisson
-from jaxfit.core.losses import Robust
-from jaxfit.fits import Fits
-from jaxfit.inference.groups import group_total
-from jaxfit.inference.noise import covariance_of_used
-from jaxfit.inference.traits import (
+from jaxfit.inference.fits import (
+    Fits,
     estimates_dispersion,
     fits_scatter,
+    group_total,
     has_scatter,
     is_robust,
     mean_indices,
 )
+from jaxfit.inference.residuals import covariance_of_used
 from jaxfit.models import polynomial
+from jaxfit.noise.glm import Binomial, Gamma, Poisson
+from jaxfit.noise.robust import Robust
 
 
 def information_criterion(fits: Fits, name: str) -> np.ndarray:

@@ -1,22 +1,31 @@
 """Each point's residual and leverage, as the fit's own noise model measures them."""
 
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
-from jaxfit.batch.curves import Curves
-from jaxfit.batch.evaluate import per_point
-from jaxfit.core.families import Family
-from jaxfit.core.losses import Robust
-from jaxfit.core.problem import Problem
-from jaxfit.core.scale import readings_of, robust_scale
-from jaxfit.core.setup import Chunk, Setup
-from jaxfit.fits import Fits
+from jaxfit.batch.map_curves import per_point
+from jaxfit.data.curves import Curves
+from jaxfit.inference.fits import (
+    Fits,
+    estimates_dispersion,
+    fits_scatter,
+    has_scatter,
+    is_robust,
+    whole_group,
+)
+from jaxfit.inference.propagation import AtSolution, Root, covariance_root
 from jaxfit.inference.refits import settled
-from jaxfit.inference.spread import AtSolution, Spread, spread_of
+from jaxfit.noise.glm import Family
+from jaxfit.noise.robust import Robust
+from jaxfit.solver.points import Chunk
+from jaxfit.solver.problem import Problem, Setup
+from jaxfit.solver.scale import readings_of, robust_scale
 
 
 def misfits(fits: Fits) -> np.ndarray:
@@ -31,9 +40,9 @@ def pearson_residuals(fits: Fits) -> np.ndarray:
 
 def leverages(fits: Fits) -> np.ndarray:
     """The flat diagonal of the hat matrix."""
-    spread = spread_of(fits, least_squares=True)
+    spread = covariance_root(fits, least_squares=True)
     # A move that the data cannot see does not move the fit at their points.
-    seen = Spread(np.where(spread.blind, 0, spread.root), np.zeros_like(spread.blind))
+    seen = Root(np.where(spread.blind, 0, spread.root), np.zeros_like(spread.blind))
     return np.minimum(_run(fits, _Leverage, seen), 1)
 
 
@@ -58,11 +67,11 @@ def positions(fits: Fits) -> Curves:
     return replace(curves, columns=columns)
 
 
-def _run(fits: Fits, kind: type[AtSolution], spread: Spread | None = None) -> np.ndarray:
+def _run(fits: Fits, kind: type[AtSolution], spread: Root | None = None) -> np.ndarray:
     objective, values = fits.setup.objective, fits.values[: len(fits.names)]
     objective = objective.inner if isinstance(objective, Robust) else objective
     careful = spread is not None and not fits.model.built_in
-    kernel = kind(Setup(None, objective, fits.setup.free, sturdy=careful), len(values))
+    kernel = kind(Setup(None, objective, fits.setup.free, qr=careful), len(values))
     rows = values if spread is None else spread.under(values)
     return per_point(fits.source, fits.job.curves, rows, kernel)
 
@@ -74,7 +83,7 @@ class _Misfit(AtSolution):
 
 class _Scale(AtSolution):
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Array, None]:
-        misfit, parameters = problem.terms(params).misfit, chunk.start[-1]
+        misfit, parameters = problem.terms(params).misfit, chunk.inputs["start"][-1]
         counted = (problem.points.weight > 0) & jnp.isfinite(misfit)
         readings, groups = readings_of(problem), problem.groups
         return robust_scale(misfit, counted, readings, groups, parameters, interpolates=True), None
@@ -88,3 +97,67 @@ class _Pearson(AtSolution):
 class _Leverage(AtSolution):
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, Array]:
         return chunk.length, self.spread(chunk).variance(problem.rows(params)[:, :-1])
+
+
+def uses_students_t(fits: Fits) -> bool:
+    """Whether the errors rest on the residuals, so that they are uncertain themselves."""
+    return estimates_dispersion(fits) or has_scatter(fits)
+
+
+def tail_of(level: float) -> float:
+    """The probability beyond each end of an interval."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise ValueError(f"level must be a probability between 0 and 1, as 0.95, not {level!r}.")
+    return (1 - float(level)) / 2
+
+
+def critical_value(fits: Fits, level: float, dof: np.ndarray | None = None) -> np.ndarray:
+    """For each curve, how many standard errors an interval reaches to each side."""
+    tail, dof = tail_of(level), fits.solution.dof if dof is None else dof
+    if not uses_students_t(fits):
+        return np.full(dof.shape, -special.ndtri(tail))
+    distinct = np.unique(dof)  # the quantile is slow, and most curves share their dof
+    values = np.where(distinct > 0, -special.stdtrit(distinct.astype(float), tail), np.inf)
+    return values[np.searchsorted(distinct, dof)]
+
+
+def wald_reach(fits: Fits, level: float) -> np.ndarray:
+    """The critical value, for use with the errors as they are reported."""
+    return critical_value(fits, level) * understatement(fits)
+
+
+def understatement(fits: Fits) -> np.ndarray | float:
+    """How much too small errors are, as a maximum-likelihood scatter ignores the mean's freedom."""
+    if not fits_scatter(fits):
+        return 1.0
+    points, freedom = whole_group(fits, "n_points"), fits.solution.dof + 1
+    return np.sqrt(np.maximum(points, 1) / np.maximum(freedom, 1))
+
+
+def noise_factor(fits: Fits) -> np.ndarray:
+    """For each curve, a good point's variance as a multiple of what its sigma or family says."""
+    solution = fits.solution
+    if not is_robust(fits):
+        return solution.dispersion
+    if fits.absolute:
+        return np.ones_like(solution.dispersion)
+    points = whole_group(fits, "n_points")
+    with np.errstate(all="ignore"):
+        return residual_scale(fits, points - solution.dof) ** 2 * points / solution.dof
+
+
+def given_variances(fits: Fits) -> np.ndarray:
+    """The flat variance that the user gave each point, or 1."""
+    columns = fits.job.curves.columns
+    if "y_cov" in columns:
+        return np.diagonal(np.asarray(columns["y_cov"]), axis1=1, axis2=2).ravel()
+    if "sigma" in columns:
+        return np.square(np.asarray(columns["sigma"]), dtype=float).ravel()
+    return np.full(columns["y"].size, 0.0 if has_scatter(fits) else 1.0)
+
+
+def covariance_of_used(curves: Curves, used: np.ndarray) -> np.ndarray:
+    """Each curve's y_cov, with the identity's rows and columns for the points not ``used``."""
+    keep = used.reshape(curves.columns["y"].shape)
+    both = keep[:, :, None] & keep[:, None, :]
+    return np.where(both, curves.columns["y_cov"], np.eye(keep.shape[1]))

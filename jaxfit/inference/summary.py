@@ -9,24 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.core.families import Family
-from jaxfit.fits import Fits
-from jaxfit.inference.derive import Quantity, notes_of
+from jaxfit.inference.derive import notes_of
 from jaxfit.inference.diagnostics import Diagnostics, p_chi2
-from jaxfit.inference.explain import explain
-from jaxfit.inference.findings import findings, tally
+from jaxfit.inference.fits import Fits, has_solution, shared_indices
 from jaxfit.inference.intervals import approximation, default_limits, needs_profile
 from jaxfit.inference.likelihood import information_criterion, p_flat
-from jaxfit.inference.noise import tail_of, uses_students_t
-from jaxfit.inference.traits import (
-    has_solution,
-    shared_indices,
-)
+from jaxfit.inference.residuals import tail_of, uses_students_t
 from jaxfit.inference.wald import t_test
-from jaxfit.inference.wording import describe_method, digits_for, fitted_names, label_of
+from jaxfit.inference.wording import describe_method, digits_for, explain, fitted_names, label_of
+from jaxfit.noise.glm import Family
 from jaxfit.status import Status, count_statuses
 
 _WIDTH = 78
+
+_REJECTION = 0.01  # the p-value below which a batch counts a chi2 as rejecting its sigma
+_SIGNAL = 0.05  # the p_flat above which it counts a fit as no better than a constant
 
 
 class Text(str):
@@ -36,17 +33,17 @@ class Text(str):
         return str(self)
 
 
-def summary(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Text:
+def summary(fits: Fits, level: float) -> Text:
     tail_of(level)
     single = prod(fits.shape) == 1
-    sections = _single(fits, level, quantities) if single else _batch(fits, quantities)
+    sections = _single(fits, level) if single else _batch(fits)
     title, *rest = ("\n".join(line.rstrip() for line in lines) for lines in sections if lines)
     width = max(_WIDTH, *(len(line) for section in rest for line in section.splitlines()))
     body = f"\n{'-' * width}\n".join(rest)
     return Text("\n".join([title, "=" * width, body, "=" * width]))
 
 
-def _single(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[list[str]]:
+def _single(fits: Fits, level: float) -> list[list[str]]:
     label, status = label_of(fits), Status(int(fits.solution.status[0]))
     title = [f"Fit of {fits.model.name}{f' to {label}' * bool(label)}: {describe_method(fits)}"]
     notes = []
@@ -81,25 +78,25 @@ def _single(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> lis
     tests = ({k: checks.get(name, np.nan) for k, name in side.items()} for side in (left, right))
     if fits.groups is not None:
         notes.append("In a global fit, Df Residuals, Prob (chi2), AIC and BIC are the group's.")
-    if needs_profile(fits, quantities):
-        notes += wrap(approximation(fits, quantities) or "These are profile intervals.", _WIDTH)
-    table = _coefficients(fits, level, quantities)
+    if needs_profile(fits):
+        notes += wrap(approximation(fits) or "These are profile intervals.", _WIDTH)
+    table = _coefficients(fits, level)
     return [title, _pairs(counts, measures), table, _pairs(*tests), notes]
 
 
-def _coefficients(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> list[str]:
+def _coefficients(fits: Fits, level: float) -> list[str]:
     tail, letter = tail_of(level), "t" if uses_students_t(fits) else "z"
     rows = [
         ["", "coef", "std err", letter, f"P>|{letter}|", f"[{tail:.4g}", f"{1 - tail:.4g}]", ""]
     ]
     fitted, shared = fitted_names(fits), [fits.names[index] for index in shared_indices(fits)]
-    for name, limits in default_limits(fits, level, quantities).items():
+    for name, limits in default_limits(fits, level).items():
         error, (t, p) = np.ravel(fits.stderr[name])[0], t_test(fits, name)
         value, low, high = (_to_error(v, error) for v in (fits.params[name], *limits))
         if name not in fitted:
             rows.append([name, value, *[""] * 5, "fixed"])
             continue
-        if name in quantities and (reason := notes_of(fits, name, quantities[name])[0]):
+        if name in fits.quantities and (reason := notes_of(fits, name, fits.quantities[name])[0]):
             rows.append([name, *[""] * 6, reason])
             continue
         note = "derived" if name in fits.derived else "shared" * (name in shared)
@@ -108,7 +105,7 @@ def _coefficients(fits: Fits, level: float, quantities: Mapping[str, Quantity]) 
     return _table(rows)
 
 
-def _batch(fits: Fits, quantities: Mapping[str, Quantity]) -> list[list[str]]:
+def _batch(fits: Fits) -> list[list[str]]:
     total, ok = prod(fits.shape), np.ravel(fits.ok)
     title = [f"{total:,} fits of {fits.model.name}: {describe_method(fits)}"]
     counts = count_statuses(fits.status).items()
@@ -125,7 +122,7 @@ def _batch(fits: Fits, quantities: Mapping[str, Quantity]) -> list[list[str]]:
             middle = np.percentile(np.ravel(values)[known], [50, 16, 84])
             rows.append([name, *(_to_error(value, error) for value in middle), f"{error:.3g}"])
     lines = findings(tally(fits))
-    for name, quantity in quantities.items():
+    for name, quantity in fits.quantities.items():
         reasons = Counter(filter(None, notes_of(fits, name, quantity)))
         if reasons:
             listed = ", ".join(f"{count:,} ({reason})" for reason, count in reasons.most_common())
@@ -157,3 +154,45 @@ def _pairs(left: Mapping[str, Any], right: Mapping[str, Any]) -> list[str]:
         return [f"{k}:{v:>{36 - len(k)}}" for k, v in shown.items() if v != "nan"]
 
     return [f"{a:<41}{b}" for a, b in zip_longest(cells(left), cells(right), fillvalue="")]
+
+
+def tally(fits: Fits) -> dict[str, int]:
+    """Counts for ``findings``, which add up from batch to batch."""
+    ok, chance, flat = np.ravel(fits.ok), p_chi2(fits), p_flat(fits)
+    flags = {
+        "converged": ok,
+        "tested": ~np.isnan(chance),
+        "too large": chance < _REJECTION,
+        "too small": chance > 1 - _REJECTION,
+        "flat": ok & (flat > _SIGNAL),
+        "at bound": ok & (fits.solution.at_bound > 0).any(0),
+        "clipped": fits.solution.n_clipped > 0,
+    }
+    counts = {name: int(flag.sum()) for name, flag in flags.items()}
+    return counts | {"clipped points": int(fits.solution.n_clipped.sum(dtype=float))}
+
+
+def findings(counts: Mapping[str, int]) -> list[str]:
+    """A sentence for each count of a ``tally`` that deserves one."""
+
+    def share(name: str, whole: str) -> str:
+        return f"{counts[name]:,} of {counts[whole]:,} ({counts[name] / counts[whole]:.1%})"
+
+    lines = []
+    if counts["tested"]:
+        lines.append(
+            f"chi2 rejects sigma (p < {_REJECTION}) in {share('too large', 'tested')} fits."
+        )
+    if counts["too small"] > 3 * _REJECTION * counts["tested"] + 3:
+        lines.append(f"chi2 is too small for sigma in {share('too small', 'tested')} fits.")
+    if counts["converged"]:
+        flat = share("flat", "converged")
+        lines.append(f"{flat} converged fits do not beat a constant (p_flat > {_SIGNAL}).")
+    if counts["at bound"]:
+        lines.append(
+            f"{share('at bound', 'converged')} converged fits have a parameter on a bound."
+        )
+    if counts["clipped"]:
+        points, curves = counts["clipped points"], counts["clipped"]
+        lines.append(f"Clipping took {points:,} points from {curves:,} curves.")
+    return lines

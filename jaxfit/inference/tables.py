@@ -1,22 +1,22 @@
 """A result as a table with a row per curve."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxfit.fits import Fits
 from jaxfit.inference.derive import Quantity, note_key, notes_of
+from jaxfit.inference.fits import Fits
 from jaxfit.inference.likelihood import p_flat
-from jaxfit.status import Status
+from jaxfit.status import Status, unknown
 
 
-def columns_of(fits: Fits, quantities: Mapping[str, Quantity]) -> list[tuple[str, Any]]:
+def columns_of(fits: Fits) -> list[tuple[str, Any]]:
     """The columns after the keys, as pyarrow or flat NumPy arrays."""
     statistics = "chi2", "dof", "n_points", "n_clipped", "x_min", "x_max"
     return [
         *estimate_columns(fits.params, fits.stderr),
-        *((note_key(k), _note_column(fits, k, q)) for k, q in quantities.items() if q.notes),
+        *((note_key(k), _note_column(fits, k, q)) for k, q in fits.quantities.items() if q.notes),
         *((name, np.ravel(getattr(fits, name))) for name in statistics),
         ("p_flat", p_flat(fits)),
         ("at_bound", _at_bound_column(fits)),
@@ -53,11 +53,11 @@ def with_keys(columns: list[tuple[str, Any]], keys: Any, coords: Any = None) -> 
     return pa.table(dict(columns))
 
 
-def to_xarray(fits: Fits, quantities: Mapping[str, Quantity]) -> Any:
+def to_xarray(fits: Fits) -> Any:
     import xarray
 
     like = xarray.DataArray(np.empty(fits.shape)) if fits.coords is None else fits.coords
-    columns = columns_of(fits, quantities)
+    columns = columns_of(fits)
     fields = {name: (like.dims, np.asarray(a).reshape(fits.shape)) for name, a in columns}
     return xarray.Dataset(fields, like.coords)
 
@@ -78,3 +78,43 @@ def _at_bound_column(fits: Fits) -> Any:
     _, examples, kind = np.unique(combinations, return_index=True, return_inverse=True)
     joined = [",".join(np.compress(flags[:, curve], fits.names)) for curve in examples]
     return pa.array(joined, pa.string()).take(kind)
+
+
+class Record(Mapping):
+    """Numbers about a batch of fits, by attribute or by key, and as a table."""
+
+    per_curve: ClassVar[tuple[str, ...]]
+    others: ClassVar[tuple[str, ...]] = ()
+    _fits: Fits
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(*unknown("entry", name, self).args)
+        return getattr(self, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in (*self.per_curve, *self.others)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.per_curve, *self.others))
+
+    def __len__(self) -> int:
+        return len(self.per_curve) + len(self.others)
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """The numbers that each curve has one of, flat and without the curves' keys."""
+        return {name: np.ravel(self[name]) for name in self.per_curve}
+
+    def to_arrow(self) -> Any:
+        """A ``pyarrow.Table`` with a row per curve."""
+        return with_keys(list(self.columns().items()), self._fits.keys, self._fits.coords)
+
+    def to_pandas(self) -> Any:
+        """A ``pandas.DataFrame`` with a row per curve."""
+        return self.to_arrow().to_pandas(integer_object_nulls=True)
+
+    def __repr__(self) -> str:
+        kind, shape = type(self).__name__, self._fits.shape
+        if shape:
+            return f"<{kind} of shape {shape}: {', '.join(self)}>"
+        return f"<{kind}: {', '.join(f'{name}={self[name]:.4g}' for name in self.per_curve)}>"

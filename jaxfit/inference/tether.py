@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit._backend.programs import Function
 from jaxfit.batch.job import Job
 from jaxfit.batch.source import Source
-from jaxfit.core.objectives import Predict, Squares, Terms
-from jaxfit.core.points import Points
-from jaxfit.core.setup import Function
 from jaxfit.inference.derive import RANGE, Quantity, shortest_turn
+from jaxfit.solver.points import Points
+from jaxfit.solver.problem import Predict, Squares, Terms
 
 _ROWS = *RANGE, "target", "stiffness"  # fixed parameters, after the job's own
 

@@ -1,23 +1,18 @@
 """Intervals and tests that take an estimate to be normal about the truth."""
 
-from collections.abc import Mapping
-
 import numpy as np
 from scipy import special
 
-from jaxfit.fits import Fits
-from jaxfit.inference.bounds import bounds_of, is_bounded
-from jaxfit.inference.derive import Quantity
-from jaxfit.inference.noise import understatement, uses_students_t, wald_reach
-from jaxfit.inference.traits import mean_indices
+from jaxfit.inference.fits import Fits, bounds_of, is_bounded, mean_indices
+from jaxfit.inference.residuals import understatement, uses_students_t, wald_reach
 
 Limits = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def log_scaled(fits: Fits, quantities: Mapping[str, Quantity]) -> set[str]:
+def log_scaled(fits: Fits) -> set[str]:
     """The names whose intervals are on the log scale: concentrations and time scales."""
     scales = set(fits.model.scales) & set(fits.model.logarithmic)
-    return scales | {name for name, quantity in quantities.items() if quantity.positive}
+    return scales | {name for name, quantity in fits.quantities.items() if quantity.positive}
 
 
 def shifted(value: np.ndarray, error: np.ndarray, steps: np.ndarray, log: bool) -> np.ndarray:
@@ -27,8 +22,8 @@ def shifted(value: np.ndarray, error: np.ndarray, steps: np.ndarray, log: bool) 
         return np.where(log & (value > 0), value * np.exp(move / value), value + move)
 
 
-def wald_limits(fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> Limits:
-    reach, logs, limits = wald_reach(fits, level), log_scaled(fits, quantities), {}
+def wald_limits(fits: Fits, level: float) -> Limits:
+    reach, logs, limits = wald_reach(fits, level), log_scaled(fits), {}
     never_negative = {*fits.model.logarithmic, *fits.names[len(fits.model.names) :]}
     for name in fits.params:
         value, error = np.ravel(fits.params[name]), np.ravel(fits.stderr[name])

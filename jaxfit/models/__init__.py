@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from jaxfit.messages import unknown
 from jaxfit.models.base import Model
 from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
 from jaxfit.models.dose_response import hill, logistic5
 from jaxfit.models.series import fourier, line, polynomial
 from jaxfit.models.shapes import exponential, gaussian, gaussian2d, power_law
 from jaxfit.models.transients import bazin, microlens, villar
+from jaxfit.status import unknown
 
 BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
     "line": line,

@@ -1,23 +1,24 @@
 """A model: a function of (x, *parameters), with what is known about fitting it."""
 
+import copyreg
 import inspect
+import io
+import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from importlib import import_module
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.core.starts import Guess
-from jaxfit.messages import unknown
-from jaxfit.models.advice import explaining
-from jaxfit.models.closures import unjitted
-from jaxfit.models.pickling import reduce_by_value
-from jaxfit.models.signature import read_signature
-from jaxfit.units import Powers, Units, Y, convert, split
+from jaxfit._backend.tracing import explaining, unjitted
+from jaxfit.data.units import Powers, Units, Y, convert, split
+from jaxfit.solver.guess import Guess
+from jaxfit.status import unknown
 
 MOST_PARAMETERS = 500
 
@@ -42,8 +43,8 @@ class Model:
     logarithmic: tuple[str, ...] = ()  # positive, and searched by factors
     signed: tuple[str, ...] = ()  # searched by factors too, once the guess has found their sign
     scales: tuple[str, ...] = ()  # the concentrations and time scales
-    limits: Callable | None = None  # Survey -> {name: (low, high)}, where a search ends
-    glance: int = 0  # how many of the guess's first nodes are enough for a well-measured curve
+    limits: Callable | None = None  # Summary -> {name: (low, high)}, where a search ends
+    coarse: int = 0  # how many of the guess's first nodes are enough for a well-measured curve
     required: tuple[str, ...] = ()  # parameters that the user must give
     anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
     positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
@@ -102,7 +103,7 @@ class Model:
         linear, levels = self.indices(self.linear), self.indices(self.levels)
         propose = _proposer(self.guess, self.name, self.names, fingerprint)
         return Guess(
-            propose, linear, levels, self.indices(self.anchored), self.built_in, self.glance
+            propose, linear, levels, self.indices(self.anchored), self.built_in, self.coarse
         )
 
     def own_limits(self) -> Callable | None:
@@ -154,7 +155,7 @@ def model(
             users_guess=True,
             linear=(),
             signed=(),
-            glance=0,
+            coarse=0,
         )
     return replace(
         base,
@@ -220,7 +221,78 @@ class _Limits:
 
     model: Model
 
-    def __call__(self, survey: Any) -> dict[int, tuple]:
+    def __call__(self, summary: Any) -> dict[int, tuple]:
         assert self.model.limits
-        limits = self.model.limits(survey)
+        limits = self.model.limits(summary)
         return {self.model.names.index(name): pair for name, pair in limits.items()}
+
+
+class Signature(NamedTuple):
+    name: str
+    by_position: list[str]
+    by_keyword: list[str]
+    defaults: dict[str, float]
+
+
+def read_signature(function: Callable, p0: Any) -> Signature:
+    """The parameters that follow x. ``p0`` gives the length of ``*args``."""
+    inner: Any = function
+    preset: dict[str, Any] = {}
+    while isinstance(inner, partial):
+        inner, preset = inner.func, {**inner.keywords, **preset}
+    name = getattr(inner, "__name__", getattr(inner, "name", type(inner).__name__))
+    originals = inspect.signature(inner).parameters
+    parameters = originals if inner is function else inspect.signature(function).parameters
+
+    by_position: list[str] = []
+    by_keyword: list[str] = []
+    defaults = {}
+    for parameter in list(parameters.values())[1:]:
+        key, default = parameter.name, parameter.default
+        numeric = isinstance(default, Real) and not isinstance(default, bool)
+        setting = not numeric or originals[key].kind is parameter.KEYWORD_ONLY
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            if p0 is None or isinstance(p0, Mapping):
+                raise TypeError(
+                    f"The model {name} takes *{key}, so p0 must be a sequence of starts."
+                )
+            by_position += [f"{key}{i}" for i in range(len(p0) - len(by_position))]
+        elif parameter.kind is parameter.VAR_KEYWORD or key in preset:
+            continue
+        elif default is parameter.empty or not setting:
+            skipped = len(by_position) + 1 != list(parameters).index(key)
+            named = skipped or parameter.kind is parameter.KEYWORD_ONLY
+            (by_keyword if named else by_position).append(key)
+            if numeric:
+                defaults[key] = float(default)
+    if not by_position + by_keyword:
+        raise TypeError(f"The model {name} has no parameters: it must take (x, *parameters).")
+    return Signature(name, by_position, by_keyword, defaults)
+
+
+@dataclass(frozen=True)
+class Outdated:
+    """Saved in the place of a function that is no longer the one that was fitted."""
+
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        raise ValueError(
+            f"This needs {self.name} as it was when fitted, but something that it reads was "
+            "changed before the result was pickled. Bind such a value with functools.partial."
+        )
+
+
+def reduce_by_value(model: Any) -> tuple:
+    """What ``__reduce__`` returns: the model as cloudpickle's bytes, and how to load them."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # A model's functions may refer to it or to other models, which must share one pickle.
+            if type(value) is type(model) and (value is model or not value.built_in):
+                return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+            return super().reducer_override(value)
+
+    Pickler(stream := io.BytesIO()).dump(model)
+    return pickle.loads, (stream.getvalue(),)

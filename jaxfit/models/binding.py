@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.core.survey import Survey
+from jaxfit.data.units import X, Y
 from jaxfit.models.base import Model, built_in
-from jaxfit.models.features import concentrations, grid, log_range
+from jaxfit.models.guesses import concentrations, grid, log_range
 from jaxfit.models.series import order
-from jaxfit.units import X, Y
+from jaxfit.solver.points import Summary
 
 
 def _klotz_model(n: int, name: str) -> Model:
@@ -31,8 +31,8 @@ def _klotz_model(n: int, name: str) -> Model:
             for i, name in enumerate(names)
         }
 
-    def limits(survey: Survey) -> dict[str, tuple]:
-        low, high = concentrations(survey)
+    def limits(summary: Summary) -> dict[str, tuple]:
+        low, high = concentrations(summary)
         return dict.fromkeys(names, (1 / high, 1 / low))
 
     function.__doc__ = klotz.__doc__ if n > 1 else "k1·L / (1 + k1·L)"
@@ -65,7 +65,7 @@ def _michaelis_menten(x: Array, vmax: Array, km: Array) -> Array:
 michaelis_menten = built_in(
     _michaelis_menten,
     guess=lambda x, y: {"km": log_range(x, 12, 10)},
-    limits=lambda survey: {"km": concentrations(survey)},
+    limits=lambda summary: {"km": concentrations(summary)},
     linear=("vmax",),
     levels=("vmax",),
     logarithmic=("km",),
@@ -93,7 +93,7 @@ def _guess_depletion(ligand: Array, y: Array) -> dict[str, Array]:
 depletion = built_in(
     _depletion,
     guess=_guess_depletion,
-    limits=lambda survey: dict.fromkeys(("kd", "receptor"), concentrations(survey)),
+    limits=lambda summary: dict.fromkeys(("kd", "receptor"), concentrations(summary)),
     linear=("bmax",),
     levels=("bmax",),
     logarithmic=("kd", "receptor"),

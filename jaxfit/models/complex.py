@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxfit._backend.tracing import unjitted
 from jaxfit.models.base import Model
-from jaxfit.models.closures import unjitted
 
 
 @dataclass(frozen=True)

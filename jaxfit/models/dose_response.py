@@ -1,6 +1,7 @@
 """Hill-type curves."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,13 +9,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.core.survey import Survey
+from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.features import concentrations, grid, log_range
-from jaxfit.models.quantities import WithinDoses
-from jaxfit.units import ONE, X, Y
+from jaxfit.models.guesses import concentrations, grid, log_range
+from jaxfit.solver.points import Summary
 
 _SLOPES = 1e-2, 1e2
+
+
+BEYOND = "> top dose", "< lowest dose"
+
+
+@dataclass(frozen=True)
+class WithinDoses:
+    """A dose that has no value outside those that were tested, and a note that says why.
+
+    ``dose`` extrapolates: it is infinite if none is enough, and NaN for the reason ``undefined``.
+    Beside what any quantity can, it may ask for ``fixed``, the names of the fixed parameters.
+    """
+
+    dose: Callable
+    undefined: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.dose(*args, **kwargs)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Those of the codes 1, 2 and 3."""
+        return *BEYOND, self.undefined
+
+
+def note_codes(dose: Any, lowest: Any, top: Any, xp: Any = np) -> Any:
+    """0 for a dose within the range, and otherwise the number of its note."""
+    return 1 * (dose > top) + 2 * ((dose < lowest) & (dose <= top)) + 3 * xp.isnan(dose)
+
+
+def within_doses(dose: Any, lowest: Any, top: Any, xp: Any = jnp) -> Any:
+    return xp.where(note_codes(dose, lowest, top, xp) == 0, dose, xp.nan)
 
 
 def _response(dose: Array, ec50: Array, slope: Array, of_log_odds: Callable) -> Array:
@@ -93,11 +125,11 @@ def _guess_logistic5(dose: Array, y: Array) -> dict[str, Array]:
     return grid(slope=[0.4, 1.2, 3.5, 10], asymmetry=[0.3, 1, 3], ec50=log_range(dose, 16, 3))
 
 
-def _limits(survey: Survey) -> dict[str, tuple]:
+def _limits(summary: Summary) -> dict[str, tuple]:
     # A curve that never levels off would otherwise chase its plateau out for ever.
-    reach = 100 * jnp.where(survey.y_size > 0, survey.y_size, jnp.inf)
+    reach = 100 * jnp.where(summary.y_size > 0, summary.y_size, jnp.inf)
     plateaus = dict.fromkeys(("e0", "einf"), (-reach, reach))
-    return {**plateaus, "ec50": concentrations(survey), "slope": _SLOPES}
+    return {**plateaus, "ec50": concentrations(summary), "slope": _SLOPES}
 
 
 _COMMON: dict[str, Any] = {
@@ -108,18 +140,20 @@ _COMMON: dict[str, Any] = {
     "positive_quantities": ("ic50",),
     "dimensions": {"e0": Y, "einf": Y, "ec50": X, "slope": ONE, "asymmetry": ONE},
 }
+
 hill = built_in(
     _hill,
     guess=_guess_hill,
-    glance=20,
+    coarse=20,
     limits=_limits,
     logarithmic=("ec50", "slope"),
     **_COMMON,
 )
+
 logistic5 = built_in(
     _logistic5,
     guess=_guess_logistic5,
-    limits=lambda survey: {**_limits(survey), "asymmetry": _SLOPES},
+    limits=lambda summary: {**_limits(summary), "asymmetry": _SLOPES},
     logarithmic=("ec50", "slope", "asymmetry"),
     **_COMMON,
 )

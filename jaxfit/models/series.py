@@ -6,8 +6,8 @@ from numbers import Integral
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit.data.units import X, Y
 from jaxfit.models.base import MOST_PARAMETERS, Model, built_in
-from jaxfit.units import X, Y
 
 
 def order(name: str, n: int, least: int, most: int = MOST_PARAMETERS) -> int:

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.core.survey import Survey
+from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.features import bump, durations, grid
-from jaxfit.units import ONE, X, Y
+from jaxfit.models.guesses import bump, durations, grid
+from jaxfit.solver.points import Summary
 
 
 def _gaussian(x: Array, amplitude: Array, center: Array, width: Array, baseline: Array) -> Array:
@@ -75,8 +75,8 @@ def _guess_power_law(x: Array, y: Array) -> dict[str, Array]:
     return {"index": jnp.asarray(np.sinh(np.linspace(-2.5, 2.5, 24)))}
 
 
-def _width_limits(survey: Survey) -> dict[str, tuple]:
-    return {"width": durations(survey)}
+def _width_limits(summary: Summary) -> dict[str, tuple]:
+    return {"width": durations(summary)}
 
 
 _PEAK: dict[str, Any] = {

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.features import Bump, bump, durations, grid
-from jaxfit.units import ONE, X, Y
+from jaxfit.models.guesses import Bump, bump, durations, grid
 
 
 def _rise_and_decay(u: Array, rise: Array, exponent: Array) -> Array:
@@ -125,9 +125,9 @@ _BAZIN_DIMENSIONS = {"amplitude": Y, "baseline": Y, "t0": X, "rise": X, "fall": 
 bazin = built_in(
     _bazin,
     guess=_guess_bazin,
-    glance=3,
+    coarse=3,
     bounds={"amplitude": (0, None)},
-    limits=lambda survey: dict.fromkeys(("rise", "fall"), durations(survey)),
+    limits=lambda summary: dict.fromkeys(("rise", "fall"), durations(summary)),
     linear=("amplitude", "baseline"),
     levels=("amplitude", "baseline"),
     logarithmic=("rise", "fall"),
@@ -140,7 +140,7 @@ villar = built_in(
     _villar,
     guess=_guess_villar,
     bounds={"amplitude": (0, None), "drop": (0, 1)},
-    limits=lambda survey: dict.fromkeys(("rise", "fall", "plateau"), durations(survey)),
+    limits=lambda summary: dict.fromkeys(("rise", "fall", "plateau"), durations(summary)),
     linear=("amplitude", "baseline"),
     levels=("amplitude", "baseline"),
     logarithmic=("rise", "fall", "plateau"),
@@ -153,7 +153,7 @@ microlens = built_in(
     _microlens,
     guess=_guess_microlens,
     bounds={"source": (0, None)},
-    limits=lambda survey: {"t_e": durations(survey), "u0": (1e-6, 1e2)},
+    limits=lambda summary: {"t_e": durations(summary), "u0": (1e-6, 1e2)},
     linear=("source", "blend"),
     logarithmic=("u0", "t_e"),
     signed=("source",),

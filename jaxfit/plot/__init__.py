@@ -1,6 +1,6 @@
 """Pictures of fits, drawn with Matplotlib."""
 
-from jaxfit.messages import require
+from jaxfit.status import require
 
 require("matplotlib", "plot")
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.fits import Fits
+from jaxfit.inference.fits import Fits
 from jaxfit.plot.style import Style
 
 _EVEN, _AT_DATA = 256, 128  # points of the drawn curve

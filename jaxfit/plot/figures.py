@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.fits import Fits
+from jaxfit.inference.fits import Fits
 from jaxfit.options import check_positive
 from jaxfit.plot.draw import draw
 from jaxfit.plot.panel import Panel, make_panels

@@ -8,18 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.batch.curves import Curves
-from jaxfit.core.families import Binomial
-from jaxfit.fits import Fits
+from jaxfit.data.curves import Curves
 from jaxfit.inference.bands import band
-from jaxfit.inference.derive import Quantity, notes_of
-from jaxfit.inference.groups import group_labels
+from jaxfit.inference.derive import notes_of
+from jaxfit.inference.fits import Fits, group_labels, has_family, has_scatter
 from jaxfit.inference.intervals import default_limits, needs_profile
-from jaxfit.inference.noise import given_variances
 from jaxfit.inference.refits import obstacle
-from jaxfit.inference.residuals import misfits, positions
-from jaxfit.inference.traits import has_family, has_scatter
+from jaxfit.inference.residuals import given_variances, misfits, positions
 from jaxfit.inference.wording import between, fitted_names, label_of, with_error
+from jaxfit.noise.glm import Binomial
 from jaxfit.plot.axis import Axis
 from jaxfit.plot.style import Style
 from jaxfit.status import Status
@@ -141,7 +138,7 @@ def _quality(single: Any) -> str:
 
 def _estimates(single: Fits, limits: Mapping[str, Any], level: float) -> tuple[str, ...]:
     """The fitted and derived values, to the digits that their errors warrant."""
-    lines, quantities = [], _quantities(single)
+    lines, quantities = [], single.quantities
     for name in fitted_names(single):
         value, error = single.params[name], single.stderr[name]
         if name in quantities and (reason := notes_of(single, name, quantities[name])[0]):
@@ -155,15 +152,11 @@ def _estimates(single: Fits, limits: Mapping[str, Any], level: float) -> tuple[s
 
 def _profiles(flat: Fits, rows: np.ndarray, level: float) -> list[dict[str, Any]]:
     """For each of these curves, its limits by name, unless its errors say as much."""
-    labels, quantities = group_labels(flat), _quantities(flat)
+    labels = group_labels(flat)
     needed = np.flatnonzero(np.isin(labels, labels[rows]))  # a profile refits whole groups
-    if not needs_profile(flat, quantities) or len(needed) > _MOST_PROFILED:
+    if not needs_profile(flat) or len(needed) > _MOST_PROFILED:
         return [{}] * len(rows)
     whole = flat[needed]
-    limits = {} if obstacle(whole) else default_limits(whole, level, quantities)
+    limits = {} if obstacle(whole) else default_limits(whole, level)
     places = np.searchsorted(needed, rows)
     return [{name: (low[i], high[i]) for name, (low, high) in limits.items()} for i in places]
-
-
-def _quantities(fits: Fits) -> Mapping[str, Quantity]:
-    return getattr(fits, "quantities", {})

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit.fits import Fits
 from jaxfit.inference.diagnostics import Diagnostics
-from jaxfit.inference.findings import findings, tally
-from jaxfit.inference.groups import whole_group
+from jaxfit.inference.fits import Fits, whole_group
+from jaxfit.inference.summary import findings, tally
 from jaxfit.inference.wording import describe_method, digits_for, fitted_names, significant
 from jaxfit.plot import page
 from jaxfit.plot.draw import draw
@@ -19,6 +18,7 @@ from jaxfit.plot.histogram import histogram
 from jaxfit.plot.panel import Panel, make_panels
 from jaxfit.plot.sample import Lowest
 from jaxfit.plot.style import VERBATIM, Style
+from jaxfit.result import FitResult
 from jaxfit.status import Status, count_statuses
 
 _SHOWN = 4  # fits of each kind, and twice as many of the worst
@@ -58,12 +58,15 @@ class Report:
         self._candidates = Lowest(_CANDIDATES)
         self._failures = {status: Lowest(_SHOWN) for status in Status if status}
 
-    def add(self, result: Fits) -> None:
+    def add(self, result: FitResult) -> None:
         """Take in one batch of fits of the same model."""
-        if not isinstance(result, Fits):
+        if not isinstance(result, FitResult):
             raise TypeError(
                 f"A report is made from results of a fit, not a {type(result).__name__}."
             )
+        self._add(result._fits)
+
+    def _add(self, result: Fits) -> None:
         before, ok, solution = self._statuses.total(), np.ravel(result.ok), result.solution
         self._check(result)
         self._statuses.update(count_statuses(result.status))

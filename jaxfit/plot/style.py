@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxfit.inference.bands import KINDS
-from jaxfit.inference.noise import tail_of
-from jaxfit.messages import unknown
+from jaxfit.inference.residuals import tail_of
 from jaxfit.options import check_choice, check_positive
+from jaxfit.status import unknown
 
 # From Okabe and Ito's palette, which is safe for colour-blind readers.
 DATA, FIT, DOUBTFUL, CLIPPED, FAINT = "#222222", "#0072b2", "#e69f00", "#d55e00", "#8a8a8a"

@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfit
 from benchmarks.cards import gpu_schedule
 from jaxfit import models
-from jaxfit.batch import devices, programs, resident
+from jaxfit._backend import devices, programs
+from jaxfit.batch import resident
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, scipy_minimum, values
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the real thing")
@@ -29,7 +30,7 @@ def use_two_devices():
         on_device = jnp.asarray(y)
     with gpu_schedule() as log:
         result = jaxfit.fit(decay, x, on_device, sigma, p0=[10, 1])
-    assert result.job.curves.columns["y"] is on_device
+    assert result._fits.job.curves.columns["y"] is on_device
     assert log.sent < 1.1 * (x.nbytes + sigma.nbytes)
     assert used == set(jax.devices())
     assert result.ok.all()
@@ -95,7 +96,7 @@ def ragged_decays(curves):
 @pytest.mark.parametrize("free_memory", [2**33, 2**22], ids=["resident", "too large to stay"])
 def test_retries_of_a_ragged_batch_in_parts(free_memory, monkeypatch, quiet):
     monkeypatch.setattr(resident, "_PART_BYTES", 2**20)
-    monkeypatch.setattr("jaxfit.batch.layout._CROWDED", 1000)
+    monkeypatch.setattr("jaxfit.batch.packing._CROWDED", 1000)
     x, y, sigma = ragged_decays(9000)
     with gpu_schedule(free_memory=free_memory) as log:
         result = jaxfit.fit(decay, x, y, sigma, p0=[10, 1])

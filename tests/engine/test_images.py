@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfit
 from jaxfit import models
+from jaxfit.api.arguments import unlabel
+from jaxfit.api.request import make_job
 from jaxfit.options import Options
-from jaxfit.verbs.labelled import unlabel
-from jaxfit.verbs.request import make_job
 from tests.engine.common import scipy_minimum, values
 
 ROWS, COLUMNS = np.mgrid[:4, :6]

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfit
 from jaxfit import models
+from jaxfit.api.request import make_job
 from jaxfit.options import Options
-from jaxfit.verbs.request import make_job
 from tests.engine.common import decays, values
 
 X, Y, SIGMA = decays(3)

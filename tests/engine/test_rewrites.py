@@ -7,10 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfit
-from jaxfit.core.jaxprs import rewritten
-from jaxfit.core.reductions import in_stages
-from jaxfit.core.routines import ROUTINE_OPTIONS, once, routine, subroutine
-from jaxfit.models.arithmetic import quicker
+from jaxfit._backend.jaxprs import quicker, rewritten
+from jaxfit._backend.routines import ROUTINE_OPTIONS, in_stages, once, routine, subroutine
 from tests.engine.common import scipy_fit, values
 
 

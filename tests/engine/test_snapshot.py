@@ -59,7 +59,9 @@ def test_points_that_have_not_changed_pass_however_they_are_held(monkeypatch, qu
         jaxfit.fit_linear(np.vander(x[0], 2), y, y_cov=np.eye(20)),
     ]
     for result in results:
-        assert result.job.curves.fingerprints  # they came from the fit, and a later pass agrees
-        assert result[2].job
+        assert (
+            result._fits.job.curves.fingerprints
+        )  # they came from the fit, and a later pass agrees
+        assert result[2]._fits.job
         with gpu_schedule():
-            assert result.job
+            assert result._fits.job

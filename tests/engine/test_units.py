@@ -16,10 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfit
 from jaxfit import models
-from jaxfit.batch.arrays import numeric
-from jaxfit.bayes.request import make_request
+from jaxfit.api.request import make_job
+from jaxfit.data.arrays import numeric
+from jaxfit.mixture.request import make_request
 from jaxfit.options import Options
-from jaxfit.verbs.request import make_job
 from tests.engine.common import decay, decays, values
 
 X, Y, SIGMA = (array[0] for array in decays(1))

@@ -15,7 +15,7 @@ from jaxfit.catalog.sources import fits
 from jaxfit.catalog.sources.base import Picker, Source, stage
 from jaxfit.catalog.sources.memory import to_arrow
 from jaxfit.catalog.units import unit_of
-from jaxfit.messages import require
+from jaxfit.status import require
 
 _CHUNK_BYTES = 1 << 27
 _OPTIONS: dict[str, dict[str, Any]] = {

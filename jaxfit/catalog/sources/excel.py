@@ -15,7 +15,7 @@ from jaxfit.catalog.sources.base import Picker, Source, stage
 from jaxfit.catalog.sources.header import LEADING_CELLS, Header, find_header
 from jaxfit.catalog.sources.remarks import without_remarks
 from jaxfit.catalog.wide import is_x
-from jaxfit.messages import require, unknown
+from jaxfit.status import require, unknown
 
 _DAY_ZERO = datetime(1899, 12, 31)
 

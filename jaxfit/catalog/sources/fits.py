@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxfit.catalog.names import fold
 from jaxfit.catalog.request import Request
-from jaxfit.messages import require, unknown
+from jaxfit.status import require, unknown
 
 _JD_OF_MJD_ZERO = 2400000.5
 

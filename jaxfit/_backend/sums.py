@@ -1,0 +1,124 @@
+"""Reductions over each curve's points, in the form that the back end runs fastest."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jaxfit._backend.routines import subroutine
+
+
+class Reduction(NamedTuple):
+    combine: Callable[[Any, Any], Array]
+    neutral: float
+
+
+SUM = Reduction(lax.add, 0.0)
+
+MIN = Reduction(lax.min, jnp.inf)
+
+MAX = Reduction(lax.max, -jnp.inf)
+
+
+class Tiling(NamedTuple):
+    """How a chunk's points are walked: ``rows`` at a time, and how their terms are added up.
+
+    ``native`` adds row to row inside one machine-code routine, which is fastest on a CPU, and
+    ``spread`` does so after dealing one long curve's points out over the lanes. ``joint`` reduces
+    all of a tile's terms in one launch on a GPU, and ``separate`` reduces each by itself.
+    """
+
+    rows: int
+    style: Literal["native", "spread", "joint", "separate"]
+
+    @property
+    def compiled_whole(self) -> bool:
+        return self.style in ("native", "spread")
+
+
+LANES = 64
+
+NATIVE = Tiling(4, "native")
+
+
+def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: int) -> Any:
+    """Thread ``update(carry, tile)`` through the first ``count`` points of ``data``.
+
+    The count is data, not a shape, so one program serves curves of many lengths at their own cost.
+    """
+    if rows == len(jax.tree.leaves(data)[0]):
+        return update(initial, data)
+
+    # Unless they are one part, XLA takes the reads of long columns for work for several threads.
+    long = any(array.nbytes >= 2**17 for array in jax.tree.leaves(data))
+
+    def cut(index: Array) -> Any:
+        return jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, index * rows, rows, allow_negative_indices=False),
+            data,
+        )
+
+    def visit(index: Array, carry: Any) -> Any:
+        return update(carry, (subroutine(cut) if long else cut)(index))
+
+    return lax.fori_loop(0, (count + rows - 1) // rows, visit, initial)
+
+
+def fold(
+    terms: Callable[[Any], Sequence[Array]],
+    reductions: Sequence[Reduction],
+    data: Any,
+    count: Array,
+    tiling: Tiling,
+) -> list[Array]:
+    """Reduce each of the ``(rows, C)`` arrays that ``terms(tile)`` gives, to ``(C,)``."""
+    spread, sample = tiling.style == "spread", jax.tree.leaves(data)[0]
+    neutrals = [jnp.array(each.neutral, sample.dtype) for each in reductions]
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
+
+    def update(totals: list[Array], tile: Any) -> list[Array]:
+        values = list(terms(jax.tree.map(_dealt, tile) if spread else tile))
+        if tiling.style == "joint":
+            return combine(totals, lax.reduce(_points_last(values), neutrals, combine, (1,)))
+        if tiling.style == "separate":
+            pairs = zip(values, reductions, strict=True)
+            return combine(totals, [lax.reduce(v, r.neutral, r.combine, (0,)) for v, r in pairs])
+        for row in range(len(values[0])):
+            totals = combine(totals, [lax.index_in_dim(v, row, keepdims=False) for v in values])
+        return totals
+
+    totals = [lax.broadcast(each, (LANES,) if spread else sample.shape[-1:]) for each in neutrals]
+    rows = NATIVE.rows * LANES if spread else tiling.rows
+    totals = subroutine(lambda: over_tiles(update, totals, data, count, rows))()
+    if not spread:
+        return totals
+    pairs = zip(totals, reductions, strict=True)
+    return [lax.reduce(part, each.neutral, each.combine, (0,))[None] for part, each in pairs]
+
+
+def _points_last(terms: list[Array]) -> list[Array]:
+    """The terms as ``(C, rows)``, and laid out so in memory.
+
+    A GPU then adds a curve's points within a warp. Down the columns it would take 8 KB of shared
+    memory for each term, of the 48 KB that there are.
+    """
+    return [with_layout_constraint(term.T, Layout(major_to_minor=(0, 1))) for term in terms]
+
+
+def _dealt(column: Array) -> Array:
+    """One curve's points, dealt out over the lanes."""
+    return jnp.moveaxis(column.reshape(-1, LANES, *column.shape[1:-1]), 1, -1)
+
+
+def add_up(values: Array, axis: int = 0) -> Array:
+    """A sum along a short axis. Written out, it vectorises over lanes and fuses with its inputs."""
+    if values.shape[axis] > 20:
+        return values.sum(axis)
+    parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
+    return reduce(lax.add, parts)

@@ -1,0 +1,177 @@
+"""All of the checking that turns a call into a job."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.api.arguments import image_shape, read_columns
+from jaxfit.api.constraints import (
+    Named,
+    group_labels,
+    per_curve,
+    plain_parameters,
+    plain_value,
+    read_parameters,
+    tightest,
+)
+from jaxfit.batch.job import Job
+from jaxfit.batch.source import Source, source_for
+from jaxfit.data.arrays import is_complex, numeric
+from jaxfit.data.curves import Curves, Form, read_curves
+from jaxfit.data.labels import Labels
+from jaxfit.data.units import ONE, Y
+from jaxfit.models.base import Model, as_model
+from jaxfit.models.complex import Predictors, in_parts
+from jaxfit.noise.choice import choose_objective, refuse_shares, with_shape, within_domain
+from jaxfit.noise.errors_in_x import Scatter
+from jaxfit.options import Options
+from jaxfit.solver.problem import Setup, Squares
+
+MOST_CORRELATED_POINTS = 10_000
+
+
+def make_job(
+    function: Any, x: Any, y: Any, sigma: Any, options: Options, matrices: bool = False
+) -> Job:
+    """Check a call. With ``matrices``, x has a row of numbers for each point."""
+    model = as_model(function, options.p0)
+    objective, absolute = choose_objective(options, sigma is not None)
+    named = read_parameters(within_domain(model, objective), objective.nuisance, options)
+    columns, named, form = _read_call(model, x, y, sigma, named, options, matrices)
+    curves = read_curves(columns, form, matrices)
+    if options.y_cov is not None:
+        _check_covariance(columns["y_cov"], curves)
+    refuse_shares(curves, objective)
+    source = _source(model, columns["x"], curves, precision(options), matrices)
+    if not source.x64:
+        _check_float32(curves)
+    if options.x_sigma is not None and (source.point != () or not source.pointwise):
+        raise ValueError("x_sigma needs a pointwise model of a single predictor, given to `fit`.")
+    if options.x_sigma is not None:
+        objective = with_shape(objective, source)
+    if options.y_cov is not None and not source.pointwise and not curves.present().all():
+        raise ValueError(
+            "y_cov cannot be combined with missing points in a model that is not pointwise."
+        )
+
+    names = (*model.names, *objective.nuisance)
+    values = {**named.p0, **named.fixed}
+    if options.loss != "linear":
+        values["loss_scale"] = _loss_scale(options, form, sigma is not None)
+    start = per_curve("p0 or fixed", values, names, curves.shape)
+    low, high = (per_curve("bounds", side, names, curves.shape) for side in (named.low, named.high))
+    if isinstance(objective, Scatter):
+        start, low, high = (
+            np.vstack([a[:-1], np.maximum(a[-1], 0) ** 2]) for a in (start, low, high)
+        )
+        low[-1] = np.fmax(low[-1], 0)
+    groups = None
+    if named.shared:
+        groups = group_labels(form.labels.per_curve("groups", options.groups), curves.shape)
+        shared = named.free[-named.shared :]
+        low, high = tightest(low, shared, groups, np.fmax), tightest(high, shared, groups, np.fmin)
+    longest = 1 if source.pointwise else max(curves.lengths.max(initial=0), 1)
+    setup = make_setup(source, int(longest), objective, absolute, named, options)
+    return Job(source, curves, names, setup, start, low, high, groups, absolute, options)
+
+
+def make_setup(
+    source: Source, length: int, objective: Squares, absolute: bool, named: Named, options: Options
+) -> Setup:
+    model, clip = source.model, options.clip
+    function = source.for_length(length)[0]
+    linear = objective.quadratic and function.is_linear(named.free, len(model.names))
+    return Setup(
+        function=None,
+        objective=objective,
+        free=named.free,
+        shared=named.shared,
+        linear=linear,
+        damped=options.method == "lm",
+        trusted=model.built_in,
+        clip=bool(clip),
+        robust_clip=bool(clip) and (clip.scale == "robust" or not absolute),
+        readmit=bool(clip) and clip.readmit,
+        logarithmic=() if linear else model.indices(model.logarithmic),
+        signed=() if linear or named.p0 or named.shared else model.indices(model.signed),
+        scales=model.indices(model.scales),
+        limits=model.own_limits(),
+    )
+
+
+def precision(options: Options) -> np.dtype:
+    if options.dtype not in ("float64", "float32") and np.dtype(options.dtype).char not in "df":
+        raise ValueError(f'dtype must be "float64" or "float32", not {options.dtype!r}.')
+    return np.dtype(options.dtype)
+
+
+def point_shape(curves: Curves, model: Model) -> Any:
+    """The shape of one point's x, or a list of them if there are several predictors."""
+    x, lead = curves.columns["x"], 2 if curves.dense else 1
+    count = len(x) if isinstance(x, tuple) else 1
+    if model.predictors not in (None, count) or (model.predictors == 1 and isinstance(x, tuple)):
+        wanted = "an array" if model.predictors == 1 else f"a tuple of {model.predictors} arrays"
+        raise ValueError(f"For the model {model.name}, x must be {wanted}.")
+    return [column.shape[lead:] for column in x] if isinstance(x, tuple) else x.shape[lead:]
+
+
+def _read_call(
+    model: Model, x: Any, y: Any, sigma: Any, named: Named, options: Options, design: bool = False
+) -> tuple[dict[str, Any], Named, Form]:
+    """The per-point and per-curve arguments as plain numbers, and the form that they came in."""
+    columns, form = read_columns(model, x, y, sigma, options, design)
+    if not design and (grid := image_shape(model, columns, named, options)):
+        form = replace(form, grid=grid, labels=Labels.of_images(y, len(grid)))
+    return columns, plain_parameters(named, model, form), form
+
+
+def _source(model: Model, x: Any, curves: Curves, dtype: np.dtype, design: bool) -> Source:
+    if design or not curves.form.complex:
+        return source_for(model, point_shape(curves, model), dtype)
+    several = isinstance(x, tuple)
+    predictors = Predictors(tuple(map(is_complex, x if several else [x])), several)
+    point = [()] * len(curves.columns["x"])
+    source = source_for(in_parts(model, predictors, True), point, dtype)
+    return (
+        source if source.pointwise else source_for(in_parts(model, predictors, False), point, dtype)
+    )
+
+
+def _loss_scale(options: Options, form: Form, weighted: bool) -> Any:
+    """It is in sigmas or, without them, in the unit of y."""
+    if options.loss_scale is None:
+        return 1.0
+    scale = plain_value("loss_scale", options.loss_scale, ONE if weighted else Y, form)[0]
+    if not np.all(np.asarray(numeric("loss_scale", scale)) > 0):
+        raise ValueError(f"loss_scale must be positive, not {options.loss_scale!r}.")
+    return scale
+
+
+def _check_covariance(matrix: Any, curves: Curves) -> None:
+    size = curves.columns["y"].shape[-1]
+    if not curves.dense or getattr(matrix, "shape", ())[-2:] != (size, size):
+        raise ValueError("y_cov must be shaped (..., N, N), for curves of one length N.")
+    if size > MOST_CORRELATED_POINTS:
+        raise ValueError(f"y_cov has {size} points, over the limit of {MOST_CORRELATED_POINTS}.")
+    matrix = np.asarray(matrix)
+    spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
+    if (np.abs(matrix - matrix.mT) > 1e-6 * spread[..., None] * spread[..., None, :]).any():
+        raise ValueError("y_cov must be symmetric.")
+
+
+def _check_float32(curves: Curves) -> None:
+    """Refuse an x that float32 would blur, such as Julian dates. A sample of curves tells."""
+    step = max(len(curves) // 256, 1)
+    sample = curves.take(np.arange(0, len(curves), step))
+    filled = sample.offsets[:-1][sample.lengths > 0]
+    for x in jax.tree.leaves(sample.flat()["x"]) if len(filled) else ():
+        x = np.where(np.isfinite(x), x, np.nan)
+        low, high = np.fmin.reduceat(x, filled), np.fmax.reduceat(x, filled)
+        blurred = (np.maximum(abs(low), abs(high)) > 100 * (high - low)) & (high > low)
+        if np.any(blurred.mean(0) > 0.5):
+            raise ValueError(
+                'x is too far from zero, for its range, to be held in dtype="float32". Subtract a '
+                "reference value (such as an epoch) from x first, or use float64."
+            )

@@ -1,6 +1,0 @@
-"""The Bayesian outlier mixture of Hogg, Bovy & Lang 2010 (arXiv:1008.4686), for whole batches."""
-
-from jaxfit.bayes.mixture import fit_mixture, fit_mixture_quietly
-from jaxfit.bayes.posterior import Posterior
-
-__all__ = ["Posterior", "fit_mixture", "fit_mixture_quietly"]

@@ -1,0 +1,1 @@
+"""Users' arrays, labels and units, as curves of plain numbers."""

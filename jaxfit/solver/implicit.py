@@ -1,0 +1,210 @@
+"""How a least-squares solution moves with its data, by the implicit function theorem.
+
+At the solution the cost's gradient g(p, data) is zero, and stays so: H·dp + (∂g/∂data)·d(data) = 0,
+with H the exact Hessian. The iteration that found the solution plays no part.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._backend.sums import Tiling
+from jaxfit.solver.covariance import Solution
+from jaxfit.solver.fit import FAST_ITERATIONS, fit_chunk
+from jaxfit.solver.groups import Groups
+from jaxfit.solver.guess import Guess, find_starts
+from jaxfit.solver.levenberg_marquardt import select
+from jaxfit.solver.linalg import eliminate
+from jaxfit.solver.normal_equations import NormalEquations
+from jaxfit.solver.points import Chunk, Points, gather, present, weights
+from jaxfit.solver.problem import Settings, Setup
+from jaxfit.status import Status
+
+
+class Inputs(NamedTuple):
+    """What a solution can be differentiated by."""
+
+    points: Points
+    values: Array  # of all parameters, read for the fixed ones
+    constants: Sequence[Array]
+
+
+class Found(NamedTuple):
+    """What the solver found for one curve."""
+
+    params: Array
+    chi2: Array
+    cov: Array
+
+
+class Constraints(NamedTuple):
+    """What does not move."""
+
+    ok: Array
+    held: Array  # at a bound
+    pinned: Array  # between equal bounds
+    dof: Array
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def attach(setup: Setup, absolute: bool, inputs: Inputs, found: Found, facts: Constraints) -> Found:
+    """One curve's ``found``, with derivatives by ``inputs``. They are zero unless it is ``ok``."""
+    return found
+
+
+@attach.defjvp
+def _attach_jvp(
+    setup: Setup, absolute: bool, primals: tuple, tangents: tuple
+) -> tuple[Found, Found]:
+    inputs, _, facts = primals
+    found = attach(setup, absolute, *primals)  # by this same rule, so that it holds to any order
+    # The selections come before and after the model, so that in either mode a failed curve's NaNs
+    # are dropped rather than multiplied by zero.
+    nudge = jax.tree.map(
+        lambda t: t if t.dtype == jax.dtypes.float0 else jnp.where(facts.ok, t, 0), tangents[0]
+    )
+    residuals = _residuals(setup, inputs, found.params)
+
+    def cost(params: Array, inputs: Inputs) -> Array:
+        return (residuals(params, inputs) ** 2).sum()
+
+    def statistics(params: Array, inputs: Inputs) -> tuple[Array, Array]:
+        jacobian, chi2 = jax.jacfwd(residuals)(params, inputs), cost(params, inputs)
+        cov = _inverse(jnp.dot(jacobian.T, jacobian, precision="highest"), facts.pinned)
+        return chi2, cov if absolute else cov * chi2 / facts.dof
+
+    slope = jax.jacfwd(cost)
+    pull = jax.jvp(partial(slope, found.params), (inputs,), (nudge,))[1]
+    step = -(_inverse(jax.jacfwd(slope)(found.params, inputs), facts.held) * pull).sum(1)
+    moved = Found(step, *jax.jvp(statistics, (found.params, inputs), (step, nudge))[1])
+    return found, select(facts.ok, moved, jax.tree.map(jnp.zeros_like, found))
+
+
+def polish(setup: Setup, inputs: Inputs, params: Array, facts: Constraints) -> Array:
+    """One exact Newton step, which takes a converged curve from the tolerance to rounding error."""
+    residuals = _residuals(setup, inputs, params)
+    slope = jax.jacfwd(lambda params: (residuals(params, inputs) ** 2).sum())
+    better = params - (_inverse(jax.jacfwd(slope)(params), facts.held) * slope(params)).sum(1)
+    before, after = ((residuals(p, inputs) ** 2).sum() for p in (params, better))
+    harmless = after <= before * (1 + jnp.finfo(before.dtype).eps ** 0.75)
+    return jnp.where(facts.ok & harmless, better, params)
+
+
+def _residuals(setup: Setup, at: Inputs, solution: Array) -> Callable[[Array, Inputs], Array]:
+    """The weighted residuals as a function of the free parameters and the inputs."""
+
+    def merge(params: Array, values: Array) -> Array:
+        return values.at[jnp.array(setup.free)].set(params)
+
+    def predict(x: Any, values: Any, constants: Sequence[Array]) -> Array:
+        def model(x: Any) -> Array:
+            return setup.function(constants, x, list(values))
+
+        return jax.vmap(model)(x) if setup.function.pointwise else model(x)
+
+    # Where a term has saturated, autodiff gives NaN (see Problem). Such a point is given to a
+    # linear stand-in, and the model sees a healthy point in its place.
+    x, centre, constants = lax.stop_gradient(
+        (at.points.x, merge(solution, at.values), at.constants)
+    )
+
+    def along(index: int, value: Array) -> Array:
+        params = [value if i == index else fixed for i, fixed in enumerate(centre)]
+        return predict(x, params, constants)
+
+    slopes = jnp.stack([jax.jacfwd(partial(along, i))(value) for i, value in enumerate(centre)], 1)
+    bends = jax.jacfwd(jax.jacfwd(lambda values: predict(x, values, constants)))(centre)
+    sick = setup.function.pointwise & ~jnp.isfinite(bends).all((1, 2))
+    level, slopes = predict(x, centre, constants), jnp.where(jnp.isfinite(slopes), slopes, 0)
+
+    def residuals(params: Array, inputs: Inputs) -> Array:
+        values, points = merge(params, inputs.values), inputs.points
+        safe = jax.tree.map(lambda column: jnp.where(sick, column[sick.argmin()], column), points.x)
+        stand_in = level + (slopes * (values - centre)).sum(1)
+        mean = jnp.where(sick, stand_in, predict(safe, values, inputs.constants))
+        return (points.y - mean) * points.weight
+
+    return residuals
+
+
+def _inverse(matrix: Array, held: Array) -> Array:
+    padded = jnp.pad(matrix, (0, 1))[..., None]
+    return eliminate(NormalEquations(padded), Groups(), held[:, None]).inverse()[..., 0]
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def solve_chunk(
+    setup: Setup,
+    guess: Guess | None,
+    absolute: bool,
+    constants: Sequence[Array],
+    settings: Settings,
+    chunk: Chunk,
+    defaults: Array,
+) -> tuple[Solution, Array, Array, Array]:
+    """The solution, every parameter's value and covariance, and the points that were used."""
+    solution, start, used = _search(
+        setup, guess, *lax.stop_gradient((constants, settings, chunk, defaults))
+    )
+    free = jnp.array(setup.free)
+    values = jnp.where(jnp.isnan(chunk.inputs["start"]), start, chunk.inputs["start"])
+    points = gather(chunk.columns, weights(chunk.columns, used), used.argmax(0))
+    inputs = Inputs(points, values, constants)
+    low, high = lax.stop_gradient((chunk.inputs["low"][free], chunk.inputs["high"][free]))
+    ok, pinned = solution.status == Status.CONVERGED, low == high
+    facts = Constraints(ok, solution.at_bound | pinned, pinned, solution.dof)
+
+    axes = Inputs(-1, -1, None), -1, -1  # type: ignore[arg-type]
+    polished = jax.vmap(partial(polish, setup), axes, -1)
+    params = jnp.fmin(
+        jnp.fmax(polished(lax.stop_gradient(inputs), solution.params, facts), low), high
+    )
+    found = Found(jnp.where(ok, params, solution.params), solution.chi2, solution.cov)
+    found = jax.vmap(partial(attach, setup, absolute), axes, -1)(inputs, found, facts)
+    cov = (
+        jnp.zeros((len(values), *values.shape), values.dtype).at[jnp.ix_(free, free)].set(found.cov)
+    )
+    return solution._replace(chi2=found.chi2), values.at[free].set(found.params), cov, used
+
+
+def _search(
+    setup: Setup,
+    guess: Guess | None,
+    constants: Sequence[Array],
+    settings: Settings,
+    chunk: Chunk,
+    defaults: Array,
+) -> tuple[Solution, Array, Array]:
+    """The fast solver, and then the QR one for the curves that it leaves in doubt."""
+    tiling, used = Tiling(len(chunk.columns["y"]), "separate"), present(chunk.columns)
+    start = chunk.inputs["start"]
+    if guess is not None:
+        with jax.default_matmul_precision("highest"):  # as the model was traced
+            start = find_starts(setup, guess, tiling, constants, chunk)[0]
+    start = jnp.where(
+        jnp.isnan(defaults), chunk.inputs["start"], jnp.where(jnp.isfinite(start), start, defaults)
+    )
+    if not setup.function.pointwise:  # shapes are fixed, so no point can be deleted
+        start = jnp.where(used.all(0), start, jnp.nan)
+    chunk = chunk._replace(inputs=chunk.inputs | {"start": start})
+    brief = settings._replace(max_iter=jnp.minimum(settings.max_iter, FAST_ITERATIONS))
+    first = fit_chunk(setup, tiling, constants, brief, chunk)
+    doubtful = first[0].doubtful & (first[0].iterations < settings.max_iter)
+
+    def again() -> tuple:
+        onward = start.at[jnp.array(setup.free)].set(first[0].params)
+        rest = chunk._replace(
+            inputs=chunk.inputs | {"start": onward}, length=chunk.length * doubtful
+        )
+        return select(
+            doubtful,
+            fit_chunk(setup._replace(qr=True), tiling, constants, settings, rest),
+            first,
+        )
+
+    solution, kept = lax.cond(doubtful.any(), again, lambda: first)
+    return solution, start, used if kept is None else kept

@@ -1,0 +1,111 @@
+"""The normal equations of a few parameters, solved with every loop written out.
+
+This is ``linalg.eliminate`` for the common case. As straight-line arithmetic on whole lanes it is
+fifteen times as fast, but its compile time grows with the cube of the number of parameters.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxfit._backend.routines import in_routine, stack
+from jaxfit._backend.sums import add_up
+from jaxfit.solver.groups import Groups
+
+# Beyond this many parameters, code that is written out entry by entry compiles too slowly.
+WIDE = 8
+
+
+class NormalEquations(NamedTuple):
+    """``[J r]ᵀ[J r]``, shaped ``(P + 1, P + 1, C)``."""
+
+    matrix: Array
+
+    def squares(self) -> Array:
+        """The squared norm of each column of [J r]."""
+        return diagonal(self.matrix)
+
+    def products(self, matrix: Array, column: Array | int) -> Array:
+        return lax.dynamic_index_in_dim(matrix, column, 0, keepdims=False)
+
+    def damped(self, damping: Array) -> Array:
+        return self.matrix + on_diagonal(damping, len(self.matrix))
+
+    def gain(self, step: Array) -> Array:
+        """|r|² - |r - J step|²."""
+        curvature = add_up(self.matrix[:-1, :-1] * step, axis=1)
+        return add_up(step * (2 * self.matrix[-1, :-1] - curvature))
+
+    def resolution(self) -> float:
+        """The share of a column's squared norm below which what is left of it is rounding."""
+        return 500 * float(jnp.finfo(self.matrix.dtype).eps)
+
+
+def diagonal(matrix: Array) -> Array:
+    """Each lane's diagonal, as a slice: ``jnp.diagonal`` is a gather, and does not vectorise."""
+    return matrix.reshape(-1, matrix.shape[-1])[:: len(matrix) + 1]
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """A matrix product in each lane."""
+    if len(right) <= 12:
+        return add_up(left[:, :, None] * right, axis=1)
+    if not in_routine() or right.shape[1] > 64 or right.shape[2] == 1:
+        # On a GPU the default precision is TF32, which ruins normal equations.
+        return jnp.einsum("ikc,kjc->ijc", left, right, precision=lax.Precision.HIGHEST)
+
+    # A routine cannot call the library for it, and over many lanes a loop is faster anyway.
+    def add_term(k: Array, total: Array) -> Array:
+        return total + lax.dynamic_index_in_dim(left, k, 1) * lax.dynamic_index_in_dim(right, k, 0)
+
+    return lax.fori_loop(0, len(right), add_term, jnp.zeros_like(left[:, :1] * right[0]))
+
+
+def on_diagonal(values: Array, size: int) -> Array:
+    padded = jnp.pad(values, ((0, size - len(values)), (0, 0)))
+    return jnp.where(jnp.eye(size, dtype=bool)[:, :, None], padded, 0)
+
+
+class Cholesky(NamedTuple):
+    """JᵀJ + damping = Uᵀ·diag(1/pivots)·U, with ``shares`` above the unit diagonal of U."""
+
+    shares: dict[tuple[int, int], Array]
+    pivots: list[Array]  # inverted; zero for a direction that is held or singular
+    step: Array
+
+    @classmethod
+    def solve(
+        cls, matrix: Array, floor: Array, damping: Array | None, shift: Array | None
+    ) -> "Cholesky":
+        size = len(floor)
+        left = {(i, j): matrix[i, j] for j in range(size + 1) for i in range(min(j + 1, size))}
+        for i in range(size):
+            if shift is not None:
+                left[i, size] -= sum(matrix[i, j] * shift[j] for j in range(size))
+            if damping is not None:
+                left[i, i] += damping[i]
+        shares, pivots = {}, []
+        for k in range(size):
+            pivots.append(jnp.where(left[k, k] > floor[k], 1 / left[k, k], 0))
+            for j in range(k + 1, size + 1):
+                shares[k, j] = left[k, j] * pivots[k]
+                for i in range(k + 1, min(j + 1, size)):
+                    left[i, j] -= left[k, i] * shares[k, j]
+        step = _back_substitute(shares, [shares.pop((k, size)) for k in range(size)])
+        return cls(shares, pivots, step if shift is None else step + shift)
+
+    def apply(self, vector: Array, groups: Groups) -> Array:
+        along: list[Array] = []
+        for k in range(len(vector)):
+            along.append(vector[k] - sum(self.shares[i, k] * along[i] for i in range(k)))
+        return _back_substitute(
+            self.shares, [a * p for a, p in zip(along, self.pivots, strict=True)]
+        )
+
+
+def _back_substitute(shares: dict, values: list[Array]) -> Array:
+    for k in reversed(range(len(values))):
+        for j in range(k + 1, len(values)):
+            values[k] = values[k] - shares[k, j] * values[j]
+    return stack(values)
