@@ -1,5 +1,7 @@
 """Reading and rewriting traced computations: what a jaxpr tells of a model."""
 
+import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -98,6 +100,12 @@ def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
         for eqn in jaxpr.eqns
     ]
     return *inputs, *steps, *map(name, jaxpr.outvars)
+
+
+def digest(closed: Any) -> str:
+    """A hash of a closed jaxpr and its constants that, unlike ``hash``, another process shares."""
+    text = repr((signature(closed), [np.asarray(const).tobytes() for const in closed.consts]))
+    return hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", text).encode()).hexdigest()
 
 
 def keeps_points_apart(jaxpr: Any, size: int) -> bool:

@@ -18,6 +18,7 @@ from jax import Array, errors, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxfit._backend import jaxprs
+from jaxfit._backend.devices import jax_settings
 from jaxfit._backend.jaxprs import equations, quicker, rewritten
 
 _PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
@@ -90,6 +91,10 @@ class Traced:
     def is_linear(self, free: tuple[int, ...], parameters: int) -> bool:
         """Whether the model is affine in these of its parameters."""
         return jaxprs.degrees(self.jaxpr, [int(i in free) for i in range(parameters)])[0] <= 1
+
+    def is_linear_in_x(self, parameters: int) -> bool:
+        """Whether the model, which has one predictor and so many parameters, is a line in x."""
+        return jaxprs.degrees(self.jaxpr, [1, *[0] * parameters])[0] <= 1
 
 
 @dataclass(frozen=True)
@@ -185,6 +190,22 @@ def _analyse(probe: _Keyed) -> Traced | None:
 def same_trace(a: tuple[Traced, list], b: tuple[Traced, list]) -> bool:
     """Whether two models, each with its constants, compute the same thing."""
     return a[0] == b[0] and list(map(_describe, a[1])) == list(map(_describe, b[1]))
+
+
+def model_digest(function: Callable, predictors: int, parameters: int) -> str | None:
+    """A hash of what ``function(x, *params)`` computes, which is the same in every process.
+
+    It follows the globals, closures and helpers that the function reads. It is None for a function
+    that cannot be traced on a curve of just any length.
+    """
+    number, x = (jax.ShapeDtypeStruct(shape, float) for shape in ((), _PROBES[:1]))
+    arguments = (x,) * predictors if predictors > 1 else x, *[number] * parameters
+    try:
+        with jax_settings(True):
+            closed, _ = trace(unjitted(function), *arguments)
+    except _WRONG_LENGTH:
+        return None
+    return jaxprs.digest(closed)
 
 
 def _as_traced(closed: Any, pointwise: bool) -> Traced:
