@@ -14,6 +14,8 @@ _ASSUMED_MEMORY = 2**32  # of a device whose allocator keeps no account
 
 
 class Machine(NamedTuple):
+    """What a call runs on."""
+
     devices: tuple[Any, ...]
     accelerated: bool  # whether they get a GPU's schedule
 
@@ -35,6 +37,7 @@ def is_accelerator(device: Any) -> bool:
 
 
 def cores() -> int:
+    """How many processors this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -25,10 +25,12 @@ class Function(Protocol):
     """A model of one curve, or of one point if it is ``pointwise``. Equal ones share a program."""
 
     @property
-    def pointwise(self) -> bool: ...
+    def pointwise(self) -> bool:
+        """Whether each value depends on its own point alone."""
 
     @property
-    def calls_lapack(self) -> bool: ...
+    def calls_lapack(self) -> bool:
+        """Whether it factorises or solves with a matrix."""
 
     @property
     def reversible(self) -> bool:
@@ -41,9 +43,9 @@ class Layout(NamedTuple):
     """The fixed shape that a program is compiled for."""
 
     width: int  # rows per chunk
-    lanes: int
+    lanes: int  # curves per chunk
     chunks: int | None  # the most that one call takes; None on a GPU, where a call is one chunk
-    tiling: Tiling
+    tiling: Tiling  # how the rows are walked
 
 
 class Demands(NamedTuple):
@@ -80,7 +82,7 @@ class Program(NamedTuple):
 
     call: Callable
     unpack: Callable[[np.ndarray], Any]  # from a table's rows back to the kernel's tree
-    rows: int
+    rows: int  # of the table, which has a column for each curve
     point_dtype: Any  # None if the kernel has no output per point
     memory: int  # the bytes of its arguments, results and work space
 
@@ -159,11 +161,13 @@ def program(
 
 
 def memory_of(compiled: Any) -> int:
+    """The bytes that a compiled program needs."""
     needs = compiled.memory_analysis()
     return needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes
 
 
 def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
+    """XLA's options for a program on this device."""
     if device.platform != "cpu":
         # No atomic sums, and no choosing of kernels by timing them: a fit repeats bit for bit.
         return {"xla_gpu_exclude_nondeterministic_ops": True} if device.platform == "gpu" else {}

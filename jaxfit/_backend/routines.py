@@ -3,14 +3,19 @@
 On a CPU each operation is otherwise dispatched by itself, which costs more than the operation does
 on a chunk that fits the cache. XLA does this to very small loops on its own; the attribute here
 asks it to for larger ones. Outside ``routine``, as in code that is traced ``for_accelerator``,
-``subroutine`` and ``once`` do nothing.
+``subroutine`` and ``once`` do nothing. The file ends with the forms of stacking and indexing that a
+routine can hold.
+
+XLA may take a routine apart again, which changes no answer and costs up to a third of the speed.
+JAX 0.12 does so where it sees work for several threads. To see where, set
+``TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=thunk_emitter=2`` and look for "as a call thunk".
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +48,7 @@ ROUTINE_OPTIONS = {
     # With this it sees less work for several threads, for which it would take a routine apart.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-_tracing = ContextVar("what is being traced", default="")
+_target = ContextVar("what the code is being traced for", default="")
 
 _STAGE_ROWS = 8  # rows, and also the numbers in a vector
 _REDUCTIONS: dict[str, Callable] = {
@@ -59,22 +64,13 @@ _REDUCTIONS: dict[str, Callable] = {
 
 def routine(function: Callable) -> Callable:
     """``function`` as one routine if it can be one, and otherwise as its subroutines."""
-
-    def call(*args: Any) -> Any:
-        _tracing.set("routine")
-        return _as_routine(function, args, partial(in_stages, store=once))
-
-    return lambda *args: copy_context().run(call, *args)
+    rule = partial(in_stages, store=once)
+    return _traced_for("routine", lambda *args: _as_routine(function, args, rule))
 
 
 def for_accelerator(function: Callable) -> Callable:
     """``function``, traced in the forms that a GPU runs fastest."""
-
-    def call(*args: Any) -> Any:
-        _tracing.set("accelerator")
-        return function(*args)
-
-    return lambda *args: copy_context().run(call, *args)
+    return _traced_for("accelerator", function)
 
 
 def subroutine(function: Callable) -> Callable:
@@ -88,14 +84,28 @@ def once(values: Any) -> Any:
 
 
 def in_routine() -> bool:
-    return _tracing.get() == "routine"
+    """Whether the caller is being traced inside ``routine``."""
+    return _target.get() == "routine"
 
 
 def on_accelerator() -> bool:
-    return _tracing.get() == "accelerator"
+    """Whether the caller is being traced inside ``for_accelerator``."""
+    return _target.get() == "accelerator"
+
+
+def _traced_for(target: Literal["routine", "accelerator"], function: Callable) -> Callable:
+    def call(*args: Any) -> Any:
+        token = _target.set(target)
+        try:
+            return function(*args)
+        finally:
+            _target.reset(token)
+
+    return call
 
 
 def _as_routine(function: Callable, args: tuple, rule: Callable | None = None) -> Any:
+    """``function(*args)`` rewritten by ``rule``, and marked unless it calls XLA's library."""
     closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
     jaxpr = rewritten(closed.jaxpr, rule) if rule else closed.jaxpr
 
@@ -111,6 +121,8 @@ def _as_routine(function: Callable, args: tuple, rule: Callable | None = None) -
 
 
 def _marked(function: Callable) -> Callable:
+    """``function`` as a call that XLA keeps whole and compiles as one kernel."""
+
     def call(*args: Any) -> Any:
         outputs = jax.jit(function)(*args)
         return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
@@ -123,7 +135,10 @@ def _same(values: Any) -> Any:
 
 
 def in_stages(eqn: JaxprEqn, store: Callable[[Array], Array]) -> Callable | None:
-    """What to put in the place of a reduction over a chunk's points. ``store`` ends a stage."""
+    """What to put in the place of a reduction over a chunk's points. ``store`` ends a stage.
+
+    Inside a routine XLA vectorises only short reductions, so a long one is made of several.
+    """
     name = eqn.primitive.name
     if name not in _REDUCTIONS or len(eqn.params["axes"]) != 1:
         return None
@@ -160,13 +175,10 @@ def stack(rows: Sequence[Array]) -> Array:
 def pick(array: Array, indices: Sequence[int]) -> Array:
     """``array[indices]``, as a slice if they are consecutive."""
     first, end = indices[0], indices[0] + len(indices)
-    return (
-        array[first:end]
-        if [*indices] == [*range(first, end)]
-        else once(
-            array.at[np.array(indices)].get(wrap_negative_indices=False, mode="promise_in_bounds")
-        )
-    )
+    if [*indices] == [*range(first, end)]:
+        return array[first:end]
+    rows = array.at[np.array(indices)]
+    return once(rows.get(wrap_negative_indices=False, mode="promise_in_bounds"))
 
 
 def placed(rows: Any, indices: Iterable[int], into: Array) -> Array:

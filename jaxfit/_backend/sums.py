@@ -11,16 +11,20 @@ from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxfit._backend.routines import subroutine
 
+LANES = 64  # the curves in a CPU's chunk
+_LONG_COLUMN = 2**17  # bytes
+_SHORT_AXIS = 20  # the most terms that a sum is written out for
+
 
 class Reduction(NamedTuple):
-    combine: Callable[[Any, Any], Array]
-    neutral: float
+    """A way to reduce many values to one."""
+
+    combine: Callable[[Any, Any], Array]  # two values
+    neutral: float  # the result for none
 
 
 SUM = Reduction(lax.add, 0.0)
-
 MIN = Reduction(lax.min, jnp.inf)
-
 MAX = Reduction(lax.max, -jnp.inf)
 
 
@@ -37,10 +41,9 @@ class Tiling(NamedTuple):
 
     @property
     def compiled_whole(self) -> bool:
+        """Whether the program is a CPU routine."""
         return self.style in ("native", "spread")
 
-
-LANES = 64
 
 NATIVE = Tiling(4, "native")
 
@@ -54,7 +57,7 @@ def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: in
         return update(initial, data)
 
     # Unless they are one part, XLA takes the reads of long columns for work for several threads.
-    long = any(array.nbytes >= 2**17 for array in jax.tree.leaves(data))
+    long = any(array.nbytes >= _LONG_COLUMN for array in jax.tree.leaves(data))
 
     def cut(index: Array) -> Any:
         return jax.tree.map(
@@ -118,7 +121,7 @@ def _dealt(column: Array) -> Array:
 
 def add_up(values: Array, axis: int = 0) -> Array:
     """A sum along a short axis. Written out, it vectorises over lanes and fuses with its inputs."""
-    if values.shape[axis] > 20:
+    if values.shape[axis] > _SHORT_AXIS:
         return values.sum(axis)
     parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
     return reduce(lax.add, parts)

@@ -18,10 +18,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxfit._backend.routines import on_accelerator
-from jaxfit.solver.normal_equations import WIDE, NormalEquations
 
-_LONGEST_AXIS = WIDE + 1  # that of [J r]
-_MOST_ENTRIES = _LONGEST_AXIS**2
 _ELEMENTWISE = frozenset(
     """
     abs add and convert_element_type div eq exp ge gt integer_pow is_finite le log lt max min mul
@@ -41,17 +38,20 @@ class _Entries(np.ndarray):
     """An array of ``(C,)`` vectors, shaped like the array that it stands for less its last axis."""
 
 
-def while_loop(condition: Callable, body: Callable, state: Any) -> Any:
-    """``lax.while_loop``, unrolled on a GPU if ``state`` holds small normal equations.
+def while_loop(
+    condition: Callable, body: Callable, state: Any, symmetric_type: type, longest_axis: int
+) -> Any:
+    """``lax.while_loop``, unrolled on a GPU if ``state`` is small and holds a symmetric matrix.
 
-    Only one triangle of those is carried from one trip to the next.
+    A node of ``symmetric_type`` wraps one such matrix, of which only a triangle is carried from one
+    trip to the next. An array is small if no axis but the lanes' is longer than ``longest_axis``.
     """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, NormalEquations))
-    symmetric = [isinstance(node, NormalEquations) for node in nodes]
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, symmetric_type))
+    symmetric = [isinstance(node, symmetric_type) for node in nodes]
     leaves, tree = jax.tree.flatten(state)
-    unroller = _Unroller(leaves[0].shape[-1])
+    unroller = _Unroller(leaves[0].shape[-1], longest_axis)
     # With few lanes, their axis could not be told from one of parameters.
-    suitable = on_accelerator() and any(symmetric) and unroller.lanes > _MOST_ENTRIES
+    suitable = on_accelerator() and any(symmetric) and unroller.lanes > longest_axis**2
     if not (suitable and all(unroller.is_small(leaf.shape) for leaf in leaves)):
         return lax.while_loop(condition, body, state)
     steps = (partial(unroller.run, jax.make_jaxpr(each)(state)) for each in (condition, body))
@@ -61,11 +61,11 @@ def while_loop(condition: Callable, body: Callable, state: Any) -> Any:
 class _Unroller:
     """An interpreter of jaxprs, whose values are arrays or their ``_Entries``."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, longest_axis: int) -> None:
+        self.lanes, self.longest_axis = lanes, longest_axis
 
     def is_small(self, shape: tuple[int, ...]) -> bool:
-        return self._is_few(shape) and max(shape[:-1], default=0) <= _LONGEST_AXIS
+        return self._is_few(shape) and max(shape[:-1], default=0) <= self.longest_axis
 
     def run(self, closed: Any, *args: Any) -> list:
         jaxpr = closed.jaxpr
@@ -141,7 +141,7 @@ class _Unroller:
         return _entries(spread.flat, shape[:-1])
 
     def _is_few(self, shape: tuple[int, ...]) -> bool:
-        return shape[-1:] == (self.lanes,) and 0 < prod(shape[:-1]) <= _MOST_ENTRIES
+        return shape[-1:] == (self.lanes,) and 0 < prod(shape[:-1]) <= self.longest_axis**2
 
     def _split(self, value: Any) -> _Entries:
         if isinstance(value, _Entries):

@@ -20,8 +20,8 @@ class Groups(NamedTuple):
     run of lanes, and ``labels`` is ``(groups, lanes of each)``: true for a lane that holds a curve.
     """
 
-    labels: Array | None = None
-    shared: int = 0
+    labels: Array | None = None  # (C,): each lane's group, numbered within the chunk
+    shared: int = 0  # how many parameters a group has in common
 
     def total(self, values: Array) -> Array:
         """The sum over each lane's group."""

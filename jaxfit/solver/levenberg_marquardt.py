@@ -1,4 +1,24 @@
-"""Levenberg-Marquardt, with MINPACK's trust region, for every lane of a chunk at once."""
+"""Levenberg-Marquardt in its trust-region form, for every lane of a chunk at once.
+
+With residuals r and the model's Jacobian J, both in units of the noise, the cost F near θ is
+
+    F(θ + d) ≈ F(θ) − (2 dᵀJᵀr − dᵀJᵀJ d),
+
+where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass over the data:
+
+1. Evaluate F, JᵀJ and Jᵀr at the trial point.
+2. Accept or refuse it by the ratio of the actual to the predicted reduction, and resize the trust
+   region to match (``_assess_trial``).
+3. Solve for the Gauss-Newton step. Its predicted reduction is the *decrement*: the squared distance
+   to the minimum, in standard errors times the noise's variance (``_gauss_newton``).
+4. Stop if that distance is negligible, or if steps achieve nothing (``_stopping_status``).
+5. Damp the step until it fits the trust region and the bounds, which gives the next trial point
+   (``_next_trial``).
+
+Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
+and theory", Lecture Notes in Mathematics 630). Arrays are ``(C,)`` unless they say otherwise.
+``once`` changes no value: it tells the compiler to store one.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,59 +30,73 @@ from jax import Array, lax
 from jaxfit._backend.routines import once, subroutine
 from jaxfit._backend.sums import add_up
 from jaxfit._backend.unrolling import while_loop
-from jaxfit.solver import levenberg_marquardt as lm
+from jaxfit.solver import trust_region
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import Factors, System, gradient, solve
-from jaxfit.solver.normal_equations import Cholesky
-from jaxfit.solver.trust_region import Region, constrained_step
+from jaxfit.solver.normal_equations import WIDE, Cholesky, NormalEquations
+from jaxfit.solver.trust_region import POOR_RATIO, Region, constrained_step
 from jaxfit.status import Status
 
-RUNNING = -1
-_POOR, _GOOD = 0.25, 0.75  # shares of its promised gain that a step may deliver
-_CORRECTION = 0.05  # the length of a correction, relative to the step that it corrects
+RUNNING = -1  # the status of a curve that has not ended
+POSTPONED = -2  # and of one that was left for a later call
+
+_ACCEPTABLE_RATIO = 1e-4  # of the actual to the predicted reduction, as in MINPACK
+_HOPELESS_RATIO = -1e4  # a step this bad is not worth correcting
+_PLAIN_ITERATIONS = 8  # most fits are over by then, and a correction would only delay them
+_CORRECTION_LENGTH = 0.05  # relative to the step that it corrects
+_RIDGE = 1e-3  # the cost of a logarithm's longest step, in variances of the noise
+_RIDGE_SHARE = 0.1  # and the most that it may be of the decrement
+_RIDGE_TOLERANCE = 1e-3  # a change of ridge that alters the decrement by less is ignored
+_CONTRACTION = 0.8  # a decrement that falls to this share of the last is progress
+_STALL_STEPS = 3  # steps without progress, after which a fit ends
+_CLOSE_ENOUGH = 1e-6  # the decrement, in variances, at which a fit that can go no further converged
+_ROUNDING_MARGIN = 10  # by which a model may round worse than its size suggests
+_LARGEST_COST_NOISE = 1e-3  # in variances, for a cost that is not a sum of squares
 
 
 class QuadraticModel(NamedTuple):
     """The cost at a point and its quadratic model there."""
 
-    cost: Array
-    system: System
+    cost: Array  # each lane's own part of F
+    system: System  # JᵀJ, Jᵀr and rᵀr
     patched: Array  # some derivative was not finite and was replaced, or the cost was relaxed
 
 
 class Task(NamedTuple):
     """What stays the same through a minimisation."""
 
-    evaluate: Callable[[Array], QuadraticModel]
-    groups: Groups
-    low: Array
-    high: Array
+    evaluate: Callable[[Array], QuadraticModel]  # at (P, C) parameters
+    groups: Groups  # which lanes are fitted together
+    low: Array  # (P, C): the lower bounds
+    high: Array  # (P, C): the upper bounds
     max_step: Array | None  # (P, C): the longest move in one step, finite for a logarithm
-    dof: Array
+    dof: Array  # the group's degrees of freedom
     magnitude: Array  # Σ (y/sigma)², which sets the rounding error of the residuals
-    largest_variance: Array  # 1 where sigma is absolute, else infinity
-    tol: Array
-    max_iter: Array
-    cautious: Array
-    linear: bool
-    damped: bool
+    largest_variance: Array  # of the residuals: 1 where sigma is absolute, else infinity
+    tol: Array  # scalar: the distance to the minimum, in standard errors, at which to stop
+    max_iter: Array  # the most steps to take
+    cautious: Array  # scalar: whether to keep steps short relative to the start
+    linear: bool  # the quadratic model is exact
+    damped: bool  # if not, this is Gauss-Newton, whose steps are only ever shortened
     least_squares: bool = True  # the cost is the sum of the rows' squared residuals
     stages: Callable | None = None  # (task, state, stragglers): minimises by way of easier costs
 
 
 class State(NamedTuple):
-    params: Array
-    quadratic: QuadraticModel
-    status: Array
-    iterations: Array
-    scale: Array  # the largest norm that each Jacobian column has had
-    radius: Array
-    decrement: Array  # the undamped step's gain: the squared distance to the optimum
-    idle: Array  # steps that achieved nothing measurable
-    trial: Array
-    move: Array  # from params to the trial
-    promise: Array  # the gain that the quadratic model predicts for the trial
-    corrected: Array  # the trial is a refused one, moved back towards the valley's floor
+    """What one iteration hands to the next. The lanes of a group agree on its totals."""
+
+    params: Array  # (P, C): the best point so far
+    quadratic: QuadraticModel  # at that point
+    status: Array  # RUNNING, or the Status that the fit ended with
+    iterations: Array  # steps tried: -1 until the start has been evaluated
+    scale: Array  # (P, C): D, the largest norm that each column of J has had
+    radius: Array  # of the trust region |D·step| <= radius
+    decrement: Array  # the Gauss-Newton step's predicted reduction
+    stagnant: Array  # steps since there was measurable progress
+    trial: Array  # (P, C): the point to evaluate next
+    step: Array  # (P, C): trial − params, which costs a GPU a launch to work out again
+    predicted_reduction: Array  # of the cost, at the trial
+    corrected: Array  # the trial is a refused one with a second-order correction
 
 
 def select(condition: Array, yes: Any, no: Any) -> Any:
@@ -71,165 +105,206 @@ def select(condition: Array, yes: Any, no: Any) -> Any:
 
 
 def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State:
-    """The state whose first step evaluates ``start``."""
-    zero, size = jnp.zeros_like(start[0]), len(start) + 1
-    local = QuadraticModel(zero, form(jnp.zeros((size, size, *zero.shape), zero.dtype)), zero > 0)
-    count = jnp.zeros_like(status)
-    still = 0 * start
+    """The state whose first iteration evaluates ``start``. ``form`` is the type of its system."""
+    zero, size, count = jnp.zeros_like(start[0]), len(start) + 1, jnp.zeros_like(status)
+    empty = form(jnp.zeros((size, size, *zero.shape), zero.dtype))
+    zeros = 0 * start
     return State(
-        start, local, status, count - 1, still, zero, zero, count, start, still, zero, zero > 0
+        params=start,
+        quadratic=QuadraticModel(zero, empty, zero > 0),
+        status=status,
+        iterations=count - 1,
+        scale=zeros,
+        radius=zero,
+        decrement=zero,
+        stagnant=count,
+        trial=start,
+        step=zeros,
+        predicted_reduction=zero,
+        corrected=zero > 0,
     )
 
 
 def minimize(task: Task, state: State, stragglers: Array) -> State:
-    """Step until no more than ``stragglers`` lanes are still running."""
+    """Iterate until no more than ``stragglers`` lanes are still running."""
     if task.stages:
         return task.stages(task._replace(stages=None), state, stragglers)
 
     def busy(state: State) -> Array:
         return (state.status == RUNNING).sum(dtype=jnp.int32) > stragglers
 
-    return subroutine(lambda: while_loop(busy, lambda state: _step(task, state), state))()
+    def loop() -> State:
+        return while_loop(busy, lambda old: _iterate(task, old), state, NormalEquations, WIDE + 1)
+
+    return subroutine(loop)()
 
 
-def rounding(task: Task, state: State) -> Array:
-    """The squared norm of the rounding error in a group's residuals."""
-    terms = add_up(state.quadratic.system.squares()[:-1] * state.params**2)
-    return jnp.finfo(terms.dtype).eps ** 2 * task.groups.total(task.magnitude + terms)
-
-
-def _step(task: Task, old: State) -> State:
-    """One pass over the data: judge the trial point, test for the end, and choose the next."""
-    local = task.evaluate(old.trial)
-    state = once(_judge(task, old, local))
-    groups, correcting = task.groups, state.corrected
-    params, system = select(
-        correcting, (old.trial, local.system), (state.params, state.quadratic.system)
+def _iterate(task: Task, old: State) -> State:
+    at_trial = task.evaluate(old.trial)
+    state = once(_assess_trial(task, old, at_trial))
+    # A correction sets out from the refused trial, and any other step from the best point.
+    origin, system = select(
+        state.corrected, (old.trial, at_trial.system), (state.params, state.quadratic.system)
     )
+    newton = _gauss_newton(task, state, origin, system)
+    state = _with_decrement(old, state, newton.decrement)
+    status = jnp.where(state.status == RUNNING, _stopping_status(task, state), state.status)
+    state = state._replace(status=status)
 
-    downhill = gradient(system, groups)
-    held = ((params <= task.low) & (downhill <= 0)) | ((params >= task.high) & (downhill >= 0))
-    newton, decrement, drag, outdated = _newton(task, state, system, held)
-    decrement = jnp.where(correcting, old.decrement, decrement)
-    state = state._replace(
-        decrement=decrement, idle=jnp.where(decrement < 0.8 * old.decrement, old.idle, state.idle)
-    )
-    running = state.status == RUNNING
-    status = jnp.where(running, _verdict(task, state), state.status)
-
-    to_low, to_high = task.low - params, task.high - params
-    stride = jnp.inf if task.max_step is None else task.max_step
-    room = jnp.maximum(to_low, -stride), jnp.minimum(to_high, stride)
-    radius = jnp.where(correcting, _CORRECTION, 1) * state.radius
-    if not task.damped:  # Gauss-Newton keeps its direction, and is only ever shortened
-        radius += jnp.inf
-    active = groups.anywhere(status == RUNNING)
-    region = Region(*room, held, state.scale, radius, drag)
-    step = constrained_step(system, groups, region, newton, active, outdated)
-    if not task.damped:
-        step *= jnp.minimum(1, state.radius / _length(task, state, step))
-    trial = jnp.where(
-        step <= to_low, task.low, jnp.where(step >= to_high, task.high, params + step)
-    )
-    trial, move = once((trial, trial - state.params))
-    promise = jnp.where(correcting, old.promise, groups.total(system.gain(trial - params)))
-    return state._replace(status=status, trial=trial, move=move, promise=promise)
+    trial = _next_trial(task, state, origin, system, newton)
+    trial, step = once((trial, trial - state.params))
+    predicted = task.groups.total(system.gain(trial - origin))
+    # A corrected step is held to what was predicted for it before the correction.
+    predicted = jnp.where(state.corrected, old.predicted_reduction, predicted)
+    return state._replace(trial=trial, step=step, predicted_reduction=predicted)
 
 
-def _newton(
-    task: Task, state: State, system: System, held: Array
-) -> tuple[Factors | Cholesky, Array, Array, Array | bool]:
-    """The undamped step, its gain, the drag that the step should have, and whether it had more."""
-    groups = task.groups
-    if task.max_step is None:
-        newton = solve(system, groups, held)
-        return newton, groups.total(system.gain(newton.step)), jnp.zeros_like(state.params), False
-    # A logarithm can run off to infinity for ever smaller gains. A slight drag on it ends that,
-    # and is far too little to matter to a parameter that the data have any hold on.
-    slight = once(1e-3 * _variance(task, state))
-    newton = solve(system, groups, held, slight / task.max_step**2)
-    decrement = once(groups.total(system.gain(newton.step)))
-    # The step itself gets less, or it would crawl for the last of the way.
-    less = jnp.minimum(slight, 0.1 * decrement)
-    hindrance = (slight - less) * groups.dot(newton.step, newton.step / task.max_step**2)
-    return newton, decrement, less / task.max_step**2, hindrance > 1e-3 * decrement
+# Accepting or refusing the trial point
 
 
-def _judge(task: Task, old: State, local: QuadraticModel) -> State:
-    """Take or refuse the trial point, and resize the trust region by how well it was predicted."""
-    groups, running, first = task.groups, old.status == RUNNING, old.iterations < 0
-    finite = jnp.isfinite(local.cost + add_up(local.system.squares()))
-    status = jnp.where(running & first & ~finite, int(Status.NONFINITE), old.status)
+def _assess_trial(task: Task, old: State, at_trial: QuadraticModel) -> State:
+    """Accept the trial point, refuse it, or have it corrected; and resize the trust region."""
+    groups, first = task.groups, old.iterations < 0
+    finite = jnp.isfinite(at_trial.cost + add_up(at_trial.system.squares()))
+    status = jnp.where((old.status == RUNNING) & first & ~finite, int(Status.NONFINITE), old.status)
     running = status == RUNNING
+    group_running = groups.anywhere(running)
 
-    fall = jnp.where(finite, old.quadratic.cost - local.cost, -jnp.inf)
-    gain = groups.total(jnp.where(running, fall, 0))
+    fall = jnp.where(finite, old.quadratic.cost - at_trial.cost, -jnp.inf)
+    actual_reduction = groups.total(jnp.where(running, fall, 0))
     noise = _cost_noise(task, old)
-    # Where the cost cannot tell two points apart the gradient still can, so trust the model.
-    unmeasurable = (jnp.abs(old.promise) <= noise) & (gain >= -noise)
-    ratio = jnp.where(unmeasurable, 1, jnp.where(old.promise > 0, gain / old.promise, -1))
-    # A long step along a curved valley climbs its wall. Before shortening it, see whether a short
-    # step from there leads back down: that allows steps many times as long.
-    patient = task.damped & (old.iterations >= 8) & ~old.corrected & (jnp.abs(old.promise) > noise)
-    correct = groups.anywhere(running) & patient & (ratio < _POOR) & (ratio > -1e4)
-    accept = groups.anywhere(running) & ~correct & (first | (ratio > 1e-4))
-
+    measurable = jnp.abs(old.predicted_reduction) > noise
+    ratio = _reduction_ratio(actual_reduction, old.predicted_reduction, noise)
+    correctable = task.damped & (old.iterations >= _PLAIN_ITERATIONS) & ~old.corrected & measurable
+    correct = group_running & correctable & _needs_correction(ratio)
+    accept = group_running & ~correct & (first | (ratio > _ACCEPTABLE_RATIO))
     accept, correct = once((accept, correct))
-    local = select(accept & running, local, old.quadratic)
-    squares = local.system.squares()
-    misfit = jnp.sqrt(groups.total(squares[-1]))
-    # A parameter with a faint column is cheap to move, and can be flung to where it has no effect.
-    # Caution makes doubling any parameter as long a step as removing the whole misfit.
-    wary = task.cautious & first & (old.trial != 0)
-    scale = jnp.where(wary, misfit / jnp.abs(old.trial), old.scale)
-    state = old._replace(
+
+    quadratic = select(accept & running, at_trial, old.quadratic)
+    squares = quadratic.system.squares()
+    residual_norm = jnp.sqrt(groups.total(squares[-1]))
+    scale = trust_region.cautious_scale(old.scale, old.trial, residual_norm, task.cautious & first)
+    scale = jnp.maximum(scale, jnp.sqrt(groups.join(squares[:-1])))
+
+    length = trust_region.length(old.step, scale, groups)
+    radius = trust_region.updated_radius(old.radius, length, ratio, correctable, correct)
+    opening = trust_region.first_radius(old.trial, scale, residual_norm, groups, running)
+    opening = jnp.where(task.linear or not task.damped, jnp.inf, opening)
+    return old._replace(
         params=jnp.where(accept, old.trial, old.params),
-        quadratic=local,
+        quadratic=quadratic,
         status=status,
-        iterations=old.iterations + groups.anywhere(running),
-        scale=jnp.maximum(scale, jnp.sqrt(groups.join(squares[:-1]))),
-        idle=jnp.where(first | (gain > noise), 0, old.idle + ~(jnp.abs(old.promise) > noise)),
+        iterations=old.iterations + group_running,
+        scale=scale,
+        radius=jnp.where(first, opening, radius),
+        stagnant=jnp.where(first | (actual_reduction > noise), 0, old.stagnant + ~measurable),
+        corrected=correct,
     )
 
-    length = _length(task, state, old.move)
-    shrunk = jnp.minimum(length, old.radius) * jnp.where(ratio < -2, 0.25, 0.5)
-    radius = jnp.where(
-        ratio < _POOR, shrunk, jnp.maximum(old.radius, jnp.where(patient, 1.5, 0) * length)
-    )
-    radius = jnp.where(correct, jnp.minimum(length, old.radius), radius)
-    radius = jnp.where(ratio > _GOOD, jnp.maximum(radius, 2 * length), radius)
-    size = jnp.maximum(_length(task, state, old.trial), 1e-2 * misfit)
-    # An amplitude that starts at zero leaves the shape's columns empty. Short steps would wake them
-    # faint and easily flung, so the first step is left free to bring the amplitude all the way.
-    dormant = groups.anywhere(running & (state.scale == 0).any(0))
-    opening = jnp.where(dormant | task.linear | (not task.damped), jnp.inf, size)
-    return state._replace(radius=jnp.where(first, opening, radius), corrected=correct)
+
+def _reduction_ratio(actual: Array, predicted: Array, noise: Array) -> Array:
+    """ρ = actual / predicted reduction, which is 1 if the quadratic model is right.
+
+    Where rounding keeps the cost from telling two points apart the gradient still can, so there the
+    model is trusted.
+    """
+    unmeasurable = (jnp.abs(predicted) <= noise) & (actual >= -noise)
+    return jnp.where(unmeasurable, 1, jnp.where(predicted > 0, actual / predicted, -1))
 
 
-def _verdict(task: Task, state: State) -> Array:
-    variance = _variance(task, state)
-    arrived = state.decrement <= task.tol**2 * variance + rounding(task, state)
-    if task.linear:
-        arrived &= state.iterations > 0  # the step is exact, so it is always worth taking
-    stuck = state.idle >= 3
-    # A model can round worse than its size suggests: by cancelling, or by integrating an ODE.
-    noise = _cost_noise(task, state)
-    if not task.least_squares:  # one point's cost can drown the others', but not their gradient
-        noise = jnp.minimum(noise, 1e-3 * variance + 10 * rounding(task, state))
-    at_noise_floor = state.decrement <= 1e-6 * variance + 10 * noise
+def _needs_correction(ratio: Array) -> Array:
+    """Whether a step gets a second-order correction before it is given up.
+
+    A long step along a curved valley ends on its side, at a distance from the floor that is of
+    second order in its length. A short step from there leads back down, which allows steps many
+    times as long as those that succeed unaided.
+    """
+    return (ratio < POOR_RATIO) & (ratio > _HOPELESS_RATIO)
+
+
+# The Gauss-Newton step
+
+
+class _GaussNewton(NamedTuple):
+    """The step that no trust region restrains."""
+
+    factors: Factors | Cholesky  # the step, and the inverse of JᵀJ
+    decrement: Array  # its predicted reduction
+    held: Array  # (P, C): the parameters that a bound keeps where they are
+    ridge: Array  # (P, C): the least damping for the step that is taken
+    outdated: Array | bool  # ``factors`` had so much more ridge that they cannot serve for it
+
+
+def _gauss_newton(task: Task, state: State, origin: Array, system: System) -> _GaussNewton:
+    """Solve (JᵀJ + ridge) d = Jᵀr for the parameters that are not pressed against a bound.
+
+    A logarithm can run off to infinity for ever smaller reductions. A ridge of _RIDGE·s²/max_step²
+    ends that, and is far too little to matter to a parameter that the data have any hold on.
+    """
+    groups, downhill = task.groups, gradient(system, task.groups)
+    held = ((origin <= task.low) & (downhill <= 0)) | ((origin >= task.high) & (downhill >= 0))
+    if task.max_step is None:
+        factors = solve(system, groups, held)
+        decrement = groups.total(system.gain(factors.step))
+        return _GaussNewton(factors, decrement, held, jnp.zeros_like(origin), False)
+
+    ridge = once(_RIDGE * _variance(task, state))
+    factors = solve(system, groups, held, ridge / task.max_step**2)
+    decrement = once(groups.total(system.gain(factors.step)))
+    # The step that is taken gets less, or it would crawl for the last of the way.
+    less = jnp.minimum(ridge, _RIDGE_SHARE * decrement)
+    change = (ridge - less) * groups.dot(factors.step, factors.step / task.max_step**2)
+    outdated = change > _RIDGE_TOLERANCE * decrement
+    return _GaussNewton(factors, decrement, held, less / task.max_step**2, outdated)
+
+
+def _with_decrement(old: State, state: State, decrement: Array) -> State:
+    """Record the best point's decrement. Its fall is progress, even if the cost cannot show it."""
+    decrement = jnp.where(state.corrected, old.decrement, decrement)
+    contracted = decrement < _CONTRACTION * old.decrement
+    stagnant = jnp.where(contracted, old.stagnant, state.stagnant)
+    return state._replace(decrement=decrement, stagnant=stagnant)
+
+
+# The stopping tests
+
+
+def _stopping_status(task: Task, state: State) -> Array:
+    """RUNNING, or why the fit ends. A short step proves nothing, as damping can make any short."""
+    stalled = state.stagnant >= _STALL_STEPS
+    converged = _within_tolerance(task, state) | (stalled & _at_noise_floor(task, state))
     status = jnp.where(state.iterations >= task.max_iter, int(Status.MAX_ITERATIONS), RUNNING)
-    status = jnp.where(stuck, int(Status.STALLED), status)
-    converged = arrived | (stuck & at_noise_floor)
+    status = jnp.where(stalled, int(Status.STALLED), status)
     return jnp.where(converged, int(Status.CONVERGED), status).astype(state.status.dtype)
 
 
+def _within_tolerance(task: Task, state: State) -> Array:
+    """decrement <= tol²·s² + |rounding error of r|²: within ``tol`` errors of the minimum."""
+    within = state.decrement <= task.tol**2 * _variance(task, state) + rounding(task, state)
+    # A linear model's step is exact, so it is always worth taking.
+    return within & (state.iterations > 0) if task.linear else within
+
+
+def _at_noise_floor(task: Task, state: State) -> Array:
+    """Whether what is left to gain is too little for the cost to show, or to matter.
+
+    A model can round worse than its size suggests: by cancelling, or by integrating an ODE.
+    """
+    variance, noise = _variance(task, state), _cost_noise(task, state)
+    if not task.least_squares:  # one point's cost can drown the others', but not their gradient
+        largest = _LARGEST_COST_NOISE * variance + _ROUNDING_MARGIN * rounding(task, state)
+        noise = jnp.minimum(noise, largest)
+    return state.decrement <= _CLOSE_ENOUGH * variance + _ROUNDING_MARGIN * noise
+
+
 def _variance(task: Task, state: State) -> Array:
-    """The noise that distances are measured against: the residuals' own, if that is the smaller."""
-    return jnp.minimum(_misfit(task, state) / jnp.maximum(task.dof, 1), task.largest_variance)
+    """s², the variance of the noise: rᵀr / dof, or the known one if that is smaller."""
+    estimate = _sum_of_squares(task, state) / jnp.maximum(task.dof, 1)
+    return jnp.minimum(estimate, task.largest_variance)
 
 
-def _misfit(task: Task, state: State) -> Array:
-    """A group's sum of squared residuals.
+def _sum_of_squares(task: Task, state: State) -> Array:
+    """A group's rᵀr.
 
     Another cost divides its rows by the root of a curvature. Far from the optimum that can be so
     slight that their squares say nothing of the misfit, and the cost is the better measure.
@@ -240,49 +315,77 @@ def _misfit(task: Task, state: State) -> Array:
     return jnp.minimum(squares, task.groups.total(jnp.abs(state.quadratic.cost)) + task.dof)
 
 
+def rounding(task: Task, state: State) -> Array:
+    """|e|² = ε²·(|y|² + Σ |Jⱼθⱼ|²), where e is the rounding error of a group's residuals."""
+    terms = add_up(state.quadratic.system.squares()[:-1] * state.params**2)
+    return jnp.finfo(terms.dtype).eps ** 2 * task.groups.total(task.magnitude + terms)
+
+
 def _cost_noise(task: Task, state: State) -> Array:
-    """The rounding error of a group's cost: |r + e|² - |r|², and that of the sum itself."""
-    error, squares = rounding(task, state), _misfit(task, state)
+    """The rounding error of a group's cost: |r + e|² − |r|², and that of the sum itself."""
+    error, squares = rounding(task, state), _sum_of_squares(task, state)
     summing = jnp.finfo(error.dtype).eps * task.groups.total(jnp.abs(state.quadratic.cost))
     return 2 * jnp.sqrt(squares) * jnp.sqrt(error) + error + 4 * summing
 
 
-def _length(task: Task, state: State, step: Array) -> Array:
-    return jnp.sqrt(task.groups.dot(state.scale * step, state.scale * step))
+# The next trial point
 
 
-POSTPONED = -2  # the status of a curve that was left for a later call
+def _next_trial(
+    task: Task, state: State, origin: Array, system: System, newton: _GaussNewton
+) -> Array:
+    """``origin`` plus the best step within the trust region. It lands on a bound exactly."""
+    groups, to_low, to_high = task.groups, task.low - origin, task.high - origin
+    max_step = jnp.inf if task.max_step is None else task.max_step
+    radius = jnp.where(state.corrected, _CORRECTION_LENGTH, 1) * state.radius
+    region = Region(
+        low=jnp.maximum(to_low, -max_step),
+        high=jnp.minimum(to_high, max_step),
+        held=newton.held,
+        scale=state.scale,
+        radius=radius if task.damped else radius + jnp.inf,
+        ridge=newton.ridge,
+    )
+    running = groups.anywhere(state.status == RUNNING)
+    step = constrained_step(system, groups, region, newton.factors, running, newton.outdated)
+    if not task.damped:
+        step *= jnp.minimum(1, state.radius / trust_region.length(step, state.scale, groups))
+    return jnp.where(step <= to_low, task.low, jnp.where(step >= to_high, task.high, origin + step))
+
+
+# Minimising again and again, as clipping and a robust loss's scale do
 
 
 class _Round(NamedTuple):
-    state: lm.State
-    weighting: Any
-    iterations: Array
+    state: State
+    weighting: Any  # whatever is revised between fits: a mask of points, or a scale
+    iterations: Array  # of all rounds so far
 
 
 def refit_until_settled(
-    refit: Callable[[lm.State, Any, Array], tuple[lm.State, Any, Array, Array]],
-    state: lm.State,
+    refit: Callable[[State, Any, Array], tuple[State, Any, Array, Array]],
+    state: State,
     weighting: Any,
     stragglers: Array,
-) -> tuple[lm.State, Any]:
-    """Repeat ``refit``, which gives the fit, the next weighting, who changed, and their start."""
+) -> tuple[State, Any]:
+    """Repeat ``refit(state, weighting, stragglers)`` until no lane's weighting changes.
+
+    It gives the fit, the next weighting, the lanes for which that differs, and their next start.
+    """
 
     def once_more(last: _Round) -> _Round:
         allowed = jnp.maximum(stragglers - (last.state.status == POSTPONED).sum(), 0)
         state, revised, changed, start = refit(last.state, last.weighting, allowed)
-        ran = last.state.status == lm.RUNNING
+        ran = last.state.status == RUNNING
         changed &= ran & (state.status >= 0) & (state.status < Status.NONFINITE)
         done = state._replace(status=jnp.where(state.status < 0, POSTPONED, state.status))
-        fresh = lm.begin(
-            start, jnp.full_like(state.status, lm.RUNNING), type(state.quadratic.system)
-        )
+        fresh = begin(start, jnp.full_like(state.status, RUNNING), type(state.quadratic.system))
         return _Round(
-            lm.select(changed, fresh, done),
-            lm.select(ran, revised, last.weighting),
+            select(changed, fresh, done),
+            select(ran, revised, last.weighting),
             last.iterations + jnp.where(ran, jnp.maximum(state.iterations, 0), 0),
         )
 
     first = _Round(state, weighting, jnp.zeros_like(state.iterations))
-    last = lax.while_loop(lambda r: (r.state.status == lm.RUNNING).any(), once_more, first)
+    last = lax.while_loop(lambda r: (r.state.status == RUNNING).any(), once_more, first)
     return last.state._replace(iterations=last.iterations), last.weighting

@@ -29,19 +29,24 @@ class QRFactor(NamedTuple):
     matrix: Array
 
     def squares(self) -> Array:
+        """The squared norm of each column of [J r]."""
         return add_up(self.matrix**2)
 
     def products(self, matrix: Array, column: Array | int) -> Array:
+        """The inner products of one column with every column, for a ``matrix`` of this form."""
         return add_up(lax.dynamic_index_in_dim(matrix, column, 1) * matrix)
 
     def damped(self, damping: Array) -> Array:
+        """The matrix with rows below it that add ``damping`` to the diagonal of JᵀJ."""
         return jnp.concatenate([self.matrix, on_diagonal(jnp.sqrt(damping), len(self.matrix))[:-1]])
 
     def gain(self, step: Array) -> Array:
+        """The predicted reduction |r|² − |r − J·step|²."""
         change = add_up(self.matrix[:, :-1] * step, axis=1)
         return add_up(change * (2 * self.matrix[:, -1] - change))
 
     def resolution(self) -> float:
+        """The share of a column's squared norm below which what is left of it is rounding."""
         return (500 * float(jnp.finfo(self.matrix.dtype).eps)) ** 2
 
     def including(self, rows: Array) -> "QRFactor":
@@ -79,6 +84,7 @@ class Factors(NamedTuple):
         return matmul(*once((rows, self.basis * jnp.sqrt(self.weights))))
 
     def inverse(self) -> Array:
+        """``(P, P, C)``: the inverse itself, over the directions that have weight."""
         return matmul(self.basis * self.weights, self.basis.swapaxes(0, 1))
 
 
@@ -107,7 +113,10 @@ def eliminate(
     damping: Array | None = None,
     shift: Array | None = None,
 ) -> Factors:
-    """Solve for the step of the parameters that are not ``held``. Those move by ``shift``."""
+    """Solve (JᵀJ + diag(damping))·step = Jᵀr for the parameters that are not ``held``.
+
+    Those move by ``shift``. All three are ``(P, C)``.
+    """
     count = len(held)
     floor = _floor(system, groups, held)
     matrix = system.matrix if damping is None else system.damped(groups.split(damping))

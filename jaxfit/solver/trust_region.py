@@ -1,4 +1,10 @@
-"""The step that lowers the linearised cost most, within a trust region and a box."""
+"""The trust region |D·d| <= radius: how large it is, and the best step d within it and a box.
+
+That step solves (JᵀJ + λD²) d = Jᵀr with the least damping λ >= 0 that makes it fit. D holds the
+largest norm that each column of J has had, so nothing here depends on the parameters' units. The
+method is Moré's ("The Levenberg-Marquardt algorithm: implementation and theory", Lecture Notes in
+Mathematics 630), as in MINPACK's ``lmder``; the bounds are an addition.
+"""
 
 from functools import reduce
 from typing import NamedTuple
@@ -11,33 +17,88 @@ from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import Factors, System, solve
 from jaxfit.solver.normal_equations import Cholesky, NormalEquations
 
+# Ratios of the actual to the predicted reduction. The first two are MINPACK's.
+POOR_RATIO, _GOOD_RATIO, _VERY_POOR_RATIO = 0.25, 0.75, -2
+_SHRINKAGE, _FAST_SHRINKAGE = 0.5, 0.25
+_GROWTH, _SLOW_GROWTH = 2, 1.5
+_LEAST_FIRST_RADIUS = 1e-2  # relative to |r|
+_RADIUS_TOLERANCE = 1.1  # a step may be this much longer than the radius
+_FAST_ROUNDS = 2  # of the search for λ, on the normal equations
+_MOST_ROUNDS = 12  # and otherwise, besides one for each bound that may be met
+
+
+def length(step: Array, scale: Array, groups: Groups) -> Array:
+    """|D·step|, over each group's parameters."""
+    return jnp.sqrt(groups.dot(scale * step, scale * step))
+
+
+def cautious_scale(scale: Array, start: Array, residual_norm: Array, cautious: Array) -> Array:
+    """Dⱼ = |r| / |θⱼ| where ``cautious``: doubling θⱼ is as long a step as removing all of r.
+
+    Otherwise a parameter with a small column is cheap to move, and one step can take it to where it
+    no longer has any effect.
+    """
+    return jnp.where(cautious & (start != 0), residual_norm / jnp.abs(start), scale)
+
+
+def first_radius(
+    start: Array, scale: Array, residual_norm: Array, groups: Groups, running: Array
+) -> Array:
+    """|D·θ|, so that the first step can change the parameters by about their own size.
+
+    An amplitude that starts at zero leaves the shape's columns zero. After a short step they would
+    be small, with the danger that ``cautious_scale`` describes, so then there is no limit.
+    """
+    radius = jnp.maximum(length(start, scale, groups), _LEAST_FIRST_RADIUS * residual_norm)
+    zero_column = groups.anywhere(running & (scale == 0).any(0))
+    return jnp.where(zero_column, jnp.inf, radius)
+
+
+def updated_radius(
+    radius: Array, step_length: Array, ratio: Array, correctable: Array, correcting: Array
+) -> Array:
+    """Shrink the region after a poorly predicted step, and widen it after a well predicted one.
+
+    In between it grows slowly if the step was ``correctable``, since a longer one would be too.
+    While ``correcting`` a step it stays at that step's length.
+    """
+    used = jnp.minimum(step_length, radius)
+    shrunk = used * jnp.where(ratio < _VERY_POOR_RATIO, _FAST_SHRINKAGE, _SHRINKAGE)
+    kept = jnp.maximum(radius, jnp.where(correctable, _SLOW_GROWTH, 0) * step_length)
+    radius = jnp.where(correcting, used, jnp.where(ratio < POOR_RATIO, shrunk, kept))
+    return jnp.where(ratio > _GOOD_RATIO, jnp.maximum(radius, _GROWTH * step_length), radius)
+
 
 class Region(NamedTuple):
-    """Where a step may go: between ``low`` and ``high``, with ``|scale · step| <= radius``."""
+    """Where a step may go. All but ``radius`` are ``(P, C)``."""
 
-    low: Array
-    high: Array
+    low: Array  # the least step for each parameter
+    high: Array  # and the greatest
     held: Array  # the parameters that stay where they are
-    scale: Array
-    radius: Array
-    drag: Array  # damping that applies whatever the radius
+    scale: Array  # D
+    radius: Array  # the greatest |D·step|
+    ridge: Array  # added to the diagonal of JᵀJ, whatever the radius
 
 
-class _Restraint(NamedTuple):
-    damping: Array
-    held: Array
-    shift: Array  # how far the held parameters move
+class _Constraints(NamedTuple):
+    """What a step is solved under."""
+
+    damping: Array  # λ
+    held: Array  # (P, C): the active set, of parameters that are not solved for
+    shift: Array  # (P, C): how far those move, to reach their bounds
 
 
-class _Search(NamedTuple):
-    restraint: _Restraint
-    factors: Factors | Cholesky
-    step: Array
-    length: Array
-    too_long: Array
+class _Candidate(NamedTuple):
+    """A step, and what is still wrong with it."""
+
+    constraints: _Constraints
+    factors: Factors | Cholesky  # of JᵀJ + λD²
+    step: Array  # (P, C)
+    length: Array  # |D·step|, over the parameters that are not held
+    too_long: Array  # for the radius
     crossing: Array  # (P, C): the step fits the radius, but takes this parameter out of the box
-    open: Array  # lanes whose step must be solved for again
-    rounds: Array
+    unsettled: Array  # the lanes whose step must be solved for again
+    rounds: Array  # how many steps have been solved for
 
 
 def constrained_step(
@@ -48,55 +109,73 @@ def constrained_step(
     active: Array,
     outdated: Array | bool = False,
 ) -> Array:
-    """Damp the step until it fits the region. An ``outdated`` one is solved for again regardless.
+    """The ``(P, C)`` step of the ``active`` lanes, found by tightening the ``undamped`` one.
 
-    A parameter that would cross its bound stops there and the others are solved for again: merely
-    cutting its move short would leave them compensating for a move that it did not make.
+    Where that is ``outdated`` it is solved for again even if it fits.
     """
     scale, radius = region.scale, region.radius
 
-    def review(
-        restraint: _Restraint, factors: Factors | Cholesky, step: Array, fresh: Array, rounds: Array
-    ) -> _Search:
-        moving = ~restraint.held
-        moved = jnp.where(moving, scale * step, 0)
-        length = once(jnp.sqrt(groups.dot(moved, moved)))
-        too_long = fresh & (length > 1.1 * radius)
+    def check(
+        constraints: _Constraints,
+        factors: Factors | Cholesky,
+        step: Array,
+        new: Array,
+        rounds: Array,
+    ) -> _Candidate:
+        moving = ~constraints.held
+        scaled = jnp.where(moving, scale * step, 0)
+        length = once(jnp.sqrt(groups.dot(scaled, scaled)))
+        too_long = new & (length > _RADIUS_TOLERANCE * radius)
         if isinstance(system, NormalEquations):
             # The whole chunk waits on each round, so the fast pass settles for the direction.
-            enough = too_long & (rounds >= 2)
-            step *= jnp.where(moving, jnp.where(enough, radius / length, 1), 1)
-            too_long &= ~enough
-        crossing = fresh & ~too_long & moving & ((step < region.low) | (step > region.high))
+            shorten = too_long & (rounds >= _FAST_ROUNDS)
+            step *= jnp.where(moving, jnp.where(shorten, radius / length, 1), 1)
+            too_long &= ~shorten
+        crossing = new & ~too_long & moving & ((step < region.low) | (step > region.high))
         again = too_long | groups.anywhere(reduce(jnp.logical_or, crossing))
-        return _Search(restraint, factors, step, length, too_long, crossing, again, rounds + 1)
+        return _Candidate(constraints, factors, step, length, too_long, crossing, again, rounds + 1)
 
-    def solve_again(search: _Search) -> _Search:
-        damping, held, shift = restraint = once(_tightened(search, groups, region))
-        factors = solve(system, groups, held, region.drag + damping * scale**2, shift)
-        step = once(jnp.where(search.open, factors.step, search.step))
-        return review(restraint, factors, step, search.open, search.rounds)
+    def solve_again(last: _Candidate) -> _Candidate:
+        damping = _raised_damping(last, groups, region)
+        constraints = once(_Constraints(damping, *_stopped_at_first_bound(last, groups, region)))
+        damping, held, shift = constraints
+        factors = solve(system, groups, held, region.ridge + damping * scale**2, shift)
+        step = once(jnp.where(last.unsettled, factors.step, last.step))
+        return check(constraints, factors, step, last.unsettled, last.rounds)
 
-    def unsettled(search: _Search) -> Array:
-        return (search.open & (search.rounds < 12 + len(scale))).any()
+    def busy(last: _Candidate) -> Array:
+        return (last.unsettled & (last.rounds < _MOST_ROUNDS + len(scale))).any()
 
-    # Equal starts, such as plain zeros, would each cost a GPU a launch to copy them.
-    none = _Restraint(jnp.zeros_like(radius), region.held, 0 * scale)
-    rounds = jnp.zeros(radius.shape if on_accelerator() else (), jnp.int32)  # and so would a scalar
-    first = review(none, undamped, undamped.step, active, rounds)
-    first = first._replace(open=first.open | (active & outdated))
-    return jnp.clip(lax.while_loop(unsettled, solve_again, first).step, region.low, region.high)
+    # A GPU would spend a launch on copying each plain array of zeros, and one on a scalar count.
+    unconstrained = _Constraints(jnp.zeros_like(radius), region.held, 0 * scale)
+    rounds = jnp.zeros(radius.shape if on_accelerator() else (), jnp.int32)
+    first = check(unconstrained, undamped, undamped.step, active, rounds)
+    first = first._replace(unsettled=first.unsettled | (active & outdated))
+    return jnp.clip(lax.while_loop(busy, solve_again, first).step, region.low, region.high)
 
 
-def _tightened(search: _Search, groups: Groups, region: Region) -> _Restraint:
-    """More damping for a step that is too long, or else a stop at the first bound it crosses."""
-    (damping, held, shift), step, length = search.restraint, search.step, search.length
-    # Newton's method on 1/length, which is concave in the damping and so never overshoots.
-    pull = once(jnp.where(held, 0, region.scale**2 * step))
-    rate = groups.dot(pull, search.factors.apply(pull, groups))
-    damping += jnp.where(search.too_long, (length / region.radius - 1) * length**2 / rate, 0)
+def _raised_damping(last: _Candidate, groups: Groups, region: Region) -> Array:
+    """For a step that is too long, one iteration of Newton's method on 1/|D·d| = 1/radius:
 
-    allowed = jnp.clip(step, region.low, region.high)
-    lateness = jnp.where(search.crossing, allowed / step, jnp.inf)
-    first = search.crossing & (-lateness == groups.largest(-reduce(jnp.minimum, lateness)))
-    return _Restraint(damping, held | first, jnp.where(first, allowed, shift))
+        λ += (|D·d| / radius − 1) · |D·d|² / qᵀ(JᵀJ + λD²)⁻¹q,  with q = D²d.
+
+    1/|D·d| is concave in λ, so this never overshoots.
+    """
+    q = once(jnp.where(last.constraints.held, 0, region.scale**2 * last.step))
+    slope = groups.dot(q, last.factors.apply(q, groups))
+    increase = (last.length / region.radius - 1) * last.length**2 / slope
+    return last.constraints.damping + jnp.where(last.too_long, increase, 0)
+
+
+def _stopped_at_first_bound(
+    last: _Candidate, groups: Groups, region: Region
+) -> tuple[Array, Array]:
+    """``held`` and ``shift``, with the first parameter to leave the box stopped at its bound.
+
+    The others are then solved for again. Merely cutting its move short would leave them
+    compensating for a move that it did not make.
+    """
+    allowed = jnp.clip(last.step, region.low, region.high)
+    fraction = jnp.where(last.crossing, allowed / last.step, jnp.inf)
+    first = last.crossing & (-fraction == groups.largest(-reduce(jnp.minimum, fraction)))
+    return last.constraints.held | first, jnp.where(first, allowed, last.constraints.shift)
