@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxfit
+from benchmarks import workloads
+from jaxfit._backend import programs
 from jaxfit._backend.jaxprs import quicker, rewritten
 from jaxfit._backend.routines import ROUTINE_OPTIONS, in_stages, once, routine, subroutine
 from tests.engine.common import scipy_fit, values
@@ -74,3 +76,30 @@ def test_a_routine_may_take_large_constants_and_leave_arguments_unread(finish):
 
     compiled = jax.jit(routine(function), compiler_options=ROUTINE_OPTIONS)
     assert_array_equal(compiled(x, x + 1), 5 * table)
+
+
+def kernel_counts(monkeypatch, name):
+    """For each program of a standard fit, how many kernels XLA's run time has to dispatch."""
+    compile_program, counts = programs.program.__wrapped__, []
+
+    def counting(*args):
+        program = compile_program(*args)
+        # The saved program lists its steps, each with its kind as a protobuf string.
+        counts.append(program.call.runtime_executable().serialize().count(b"\n\x06kernel"))
+        return program
+
+    monkeypatch.setattr(programs, "program", counting)
+    job = workloads.STANDARD[name](60)
+    assert jaxfit.fit(job.model(jnp), job.x, job.y, job.sigma, p0=job.p0).ok.all()
+    return counts
+
+
+@pytest.mark.parametrize("name", ["binding", "Bazin"])
+def test_a_plain_fit_is_compiled_as_one_routine(monkeypatch, name):
+    (count,) = kernel_counts(monkeypatch, name)
+    assert 1 <= count <= 3  # XLA may fill a constant array outside it
+
+
+def test_a_fit_whose_routine_is_lost_is_many_kernels(monkeypatch):
+    monkeypatch.setattr("jaxfit._backend.routines._marked", lambda function: function)
+    assert min(kernel_counts(monkeypatch, "binding")) > 50
