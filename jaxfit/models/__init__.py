@@ -1,10 +1,12 @@
 """The built-in models: plain callables that carry a data-driven guess and physical bounds."""
 
+import re
 from collections.abc import Callable
 
 from jaxfit.models.base import Model
 from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
 from jaxfit.models.dose_response import hill, logistic5
+from jaxfit.models.formula import formula_model
 from jaxfit.models.series import fourier, line, polynomial
 from jaxfit.models.shapes import exponential, gaussian, gaussian2d, power_law
 from jaxfit.models.transients import bazin, microlens, villar
@@ -30,8 +32,17 @@ BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
 }
 
 
-def lookup(name: str) -> Model:
-    """The built-in model with this name, such as ``"hill"`` or ``"polynomial:2"``."""
+def lookup(name: str, predictors: tuple[str, ...] = ()) -> Model:
+    """The model that a text describes: ``"hill"``, ``"polynomial:2"`` or ``"a * x**b"``.
+
+    In a formula, the names in ``predictors`` stand for the columns of x.
+    """
+    if re.fullmatch(r"\s*\w+(:\S*)?\s*", name):
+        return _named(name.strip())
+    return formula_model(name, tuple(predictors))
+
+
+def _named(name: str) -> Model:
     family, colon, order = name.partition(":")
     if family not in BUILT_IN:
         raise unknown("model", family, BUILT_IN)

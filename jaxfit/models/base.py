@@ -3,6 +3,7 @@
 import copyreg
 import inspect
 import io
+import keyword
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,13 +51,15 @@ class Model:
     positive_quantities: tuple[str, ...] = ()  # quantities whose intervals are on the log scale
     dimensions: Mapping[str, Powers] = field(default_factory=dict)  # to convert given units
     angles: tuple[str, ...] = ()  # quantities that come round again after 2π
+    ties: Mapping[str, Callable] = field(default_factory=dict)  # name -> function of **params
+    recipe: tuple | None = None  # (function, arguments) that makes a built-in again when unpickled
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", self.function.__doc__)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """The model's values: in float64 NumPy, unless JAX is tracing the call."""
-        bound = self.__signature__.bind(x, *args, **kwargs)
+        bound = self.__signature__.bind(x, *args, **{python_name(k): kwargs[k] for k in kwargs})
         bound.apply_defaults()
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(bound.args)):
             return self.function(*bound.args)
@@ -82,9 +85,7 @@ class Model:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # By name, so that a worker finds its own copy and the programs compiled for it.
-        if self.built_in and self.predictors:
-            return _built_in, (self.name,)
-        return reduce_by_value(self)
+        return self.recipe if self.built_in and self.recipe else reduce_by_value(self)
 
     def __repr__(self) -> str:
         return f"{self.name}(x, {', '.join(self.names)})"
@@ -93,7 +94,10 @@ class Model:
     def __signature__(self) -> inspect.Signature:
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         x = inspect.Parameter("_x" if "x" in self.names else "x", kind)
-        rest = [inspect.Parameter(n, kind, default=self.defaults.get(n, empty)) for n in self.names]
+        rest = [
+            inspect.Parameter(python_name(name), kind, default=self.defaults.get(name, empty))
+            for name in self.names
+        ]
         return inspect.Signature([x, *rest], __validate_parameters__=False)
 
     def starter(self, fingerprint: Hashable = None) -> Guess | None:
@@ -108,14 +112,14 @@ class Model:
 
     def own_limits(self) -> Callable | None:
         """The limits as the solver takes them."""
-        return _Limits(self) if self.limits else None
+        return _Limits(self, self.limits, self.names) if self.limits else None
 
     def indices(self, names: Sequence[str]) -> tuple[int, ...]:
         return tuple(self.names.index(name) for name in names)
 
 
 def model(
-    function: Callable,
+    function: Callable | str,
     guess: Callable | Mapping[str, float] | None = None,
     bounds: Mapping[str, tuple] | None = None,
     quantities: Mapping[str, Callable] | None = None,
@@ -166,14 +170,16 @@ def model(
     )
 
 
-def as_model(function: Callable, p0: Any = None) -> Model:
-    """A model as it is, or a plain function as a model."""
+def as_model(function: Callable | str, p0: Any = None) -> Model:
+    """A model as it is, or a plain function, a built-in's name or a formula as a model."""
     if isinstance(function, Model):
         return function
+    if isinstance(function, str):
+        return _built_in(function)
     if not callable(function):
         raise TypeError(
-            f"The model must be a function of (x, *parameters), such as jaxfit.models.line, not "
-            f"{type(function).__name__}."
+            f"The model must be a function of (x, *parameters), such as jaxfit.models.line, or "
+            f"a formula, not {type(function).__name__}."
         )
     name, by_position, by_keyword, defaults = read_signature(function, p0)
     if by_keyword:
@@ -185,7 +191,13 @@ def built_in(function: Callable, name: str = "", names: Sequence[str] = (), **kn
     """Declare one of the library's models."""
     names = tuple(names or inspect.signature(function).parameters)[0 if names else 1 :]
     known.setdefault("predictors", 1)
-    return Model(function, name or function.__name__.strip("_"), names, built_in=True, **known)
+    name = name or function.__name__.strip("_")
+    return Model(function, name, names, built_in=True, recipe=(_built_in, (name,)), **known)
+
+
+def python_name(name: str) -> str:
+    """A parameter's name as a function's argument: a formula's ``lambda`` is ``lambda_``."""
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def _built_in(name: str) -> Model:
@@ -219,12 +231,15 @@ def _proposer(guess: Callable, model_name: str, names: tuple[str, ...], _: Hasha
 class _Limits:
     """A model's limits by parameter number. Unlike a closure, it can be compared and pickled."""
 
-    model: Model
+    model: Model = field(compare=False)
+    limits: Callable
+    names: tuple[str, ...]
 
     def __call__(self, summary: Any) -> dict[int, tuple]:
-        assert self.model.limits
-        limits = self.model.limits(summary)
-        return {self.model.names.index(name): pair for name, pair in limits.items()}
+        return {self.names.index(name): pair for name, pair in self.limits(summary).items()}
+
+    def __reduce__(self) -> tuple:
+        return Model.own_limits, (self.model,)
 
 
 class Signature(NamedTuple):
