@@ -1,11 +1,20 @@
-"""Tables and files in, one fit per group of rows out.
+"""Tables and files in, one fit for each group of rows out.
 
-The way through: `request` says which columns are wanted, `sources` presents any input as rows,
-`points` flattens those, `plan` cuts them into batches of whole curves, and `job` fits a batch.
-A long table of numbers in memory goes `direct` from the request to its batches.
+In the order in which a call passes through them:
+
+=============== ===================================================================================
+``call``        ``fit_table`` and ``fit_to_file``
+``fitting``     checks the call, and later fits each batch as it asks
+``selection``   the columns that the call names, and their roles
+``sources``     finds the files; ``structured``, ``text`` and ``header`` read each kind as rows
+``query``       one SQL query with a row for each point, out of ``columns`` and their ``notation``,
+                which ``database`` runs
+``batches``     cuts the points into batches of whole curves
+``run``         takes the batches through the fit, here or on a Dask cluster
+``checkpoint``  keeps the finished parts, which ``writers`` join into the output
+=============== ===================================================================================
 """
 
-from jaxfit.catalog.table import fit_table
-from jaxfit.catalog.to_file import fit_to_file
+from jaxfit.catalog.call import fit_table, fit_to_file
 
 __all__ = ["fit_table", "fit_to_file"]

@@ -1,18 +1,29 @@
-"""The finished parts of a run, kept on disk so that it can go on after a kill."""
+"""What a run is, for its output's metadata, and its finished parts, for resuming it."""
 
 import hashlib
+import inspect
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+import jaxfit
+from jaxfit._backend.tracing import model_digest
+from jaxfit.catalog.fitting import LINEAR, TableFit
+from jaxfit.catalog.sources import Files
 from jaxfit.catalog.writers import whole_file
+from jaxfit.models.base import as_model
 
 _MANIFEST = "run.json"
+_LISTED_VALUES = 64
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Checkpoint:
@@ -104,3 +115,54 @@ def _refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
             f"The run cannot be resumed, because these have changed: {', '.join(changed)}. "
             "Put them back, or start afresh without resume."
         )
+
+
+def describe(table_fit: TableFit, options: dict[str, Any]) -> dict[str, Any]:
+    """The model, the options that were given and the version, as JSON holds them."""
+    return {
+        "model": LINEAR
+        if table_fit.model == LINEAR
+        else as_model(table_fit.model, table_fit.options.get("p0")).name,
+        "options": json.loads(json.dumps(options, default=_as_json)),
+        "version": jaxfit.__version__,
+    }
+
+
+def fingerprint(
+    table_fit: TableFit, files: Files | None, description: dict[str, Any]
+) -> dict[str, Any]:
+    """Everything that decides the result, under the name by which a change is reported."""
+    paths = files.on_disk if files else []
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return description["options"] | {
+        "the input files": _digest(repr(stamps).encode()),
+        "the model": LINEAR if table_fit.model == LINEAR else _model_digest(table_fit),
+        "the version of jaxfit": description["version"],
+    }
+
+
+def _model_digest(table_fit: TableFit) -> str:
+    model = as_model(table_fit.model, table_fit.options.get("p0"))
+    facts: list[Any] = [model.name, model.names, dict(model.defaults), dict(model.bounds)]
+    if not model.built_in:
+        for function in (model.function, model.guess):
+            with suppress(OSError, TypeError):  # not every callable has a source
+                facts.append(inspect.getsource(function))  # type: ignore[arg-type]
+        predictors = len(table_fit.selection.x)
+        facts.append(model_digest(model.function, predictors, len(model.names)))
+    return _digest(_ADDRESS.sub("", repr(facts)).encode())
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "__dataclass_fields__"):
+        return asdict(value)
+    if hasattr(value, "__array__") and not isinstance(value, type):
+        array = np.asarray(value)
+        if array.size <= _LISTED_VALUES:
+            return array.tolist()
+        return f"array of shape {array.shape}, {_digest(array.tobytes())}"
+    return _ADDRESS.sub("", repr(value))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

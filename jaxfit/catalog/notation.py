@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from jaxfit.catalog.database import Database, literal
-from jaxfit.catalog.request import MISSING, Reading
+from jaxfit.catalog.selection import MISSING, ReadOptions
 
 _SAMPLE = 1000
 _GAPS = r"\pZ'’"  # between thousands, as in 1 234,5
@@ -38,7 +38,7 @@ class Cells:
 
     database: Database
     rows: str
-    reading: Reading
+    reading: ReadOptions
     delimiter: str | None
     """That of the text file which they come from, if they do."""
     describe: Callable[[str, int, int], str]

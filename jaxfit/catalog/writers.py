@@ -1,4 +1,4 @@
-"""Write a table that comes in pieces, in the format that a file's extension names."""
+"""Lay results out as tables, and write those in the format that a file's extension names."""
 
 import io
 import json
@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,17 +18,113 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
+from jaxfit.catalog.batches import CurveBatch
+from jaxfit.catalog.fitting import TableFit
+from jaxfit.catalog.selection import PER_POINT
+from jaxfit.catalog.sources import Files
+from jaxfit.data.arrays import Ragged
+from jaxfit.inference.diagnostics import Diagnostics
+from jaxfit.inference.tables import with_keys
 from jaxfit.status import require
 
 Pieces = Callable[[], Iterator[pa.Table]]
 """Gives one or more tables of one schema, and can be called again."""
 
+_FIT_COLUMNS = (
+    "chi2",
+    "dof",
+    "n_points",
+    "n_clipped",
+    "x_min",
+    "x_max",
+    "p_flat",
+    "at_bound",
+    "status",
+)
+_POSTERIOR_COLUMNS = ("n_points", "n_outliers", "r_hat", "ess", "divergences", "ok", "status")
+_RESIDUAL_COLUMNS = ("fit", "residual", "used", "clipped")
+_POINT_DIAGNOSTICS = ("standardized_residuals", "leverage", "cooks_distance")
 _FITS_BLOCK = 2880
 _FITS_COLUMNS = 999
 _FITS_NAME = re.compile(r"[ -~]{1,68}")
 
 
-def check_format(path: Path, columns: Sequence[str] = ()) -> None:
+@dataclass(frozen=True)
+class Tabulation:
+    """What is written about a batch: a row for each curve, and on request one for each point."""
+
+    derive: Sequence[str] = ()
+    interval: str | bool | None = None
+    """The name of a method, or True to leave it to the result."""
+    level: float = 0.95
+    diagnostics: bool = False
+    residuals: bool = False
+    keep_result: bool = False
+
+    def column_names(self, table_fit: TableFit) -> dict[str, list[str]]:
+        """Those that follow the keys in each kind of table, as far as they are known unfitted."""
+        ends = ["", "_err", *(["_low", "_high"] if self.interval else [])]
+        fits = [name + end for name in (*table_fit.parameters, *self.derive) for end in ends]
+        fits += _POSTERIOR_COLUMNS if table_fit.mixture else _FIT_COLUMNS
+        selection = table_fit.selection
+        points = [*_predictor_names(len(selection.x)), *dict.fromkeys(["y", *selection.per_point])]
+        points += ["outlier_probability"] if table_fit.mixture else _RESIDUAL_COLUMNS
+        if self.diagnostics:
+            fits += ["aic", "bic", *Diagnostics.per_curve]
+            fits += [name + end for name in table_fit.parameters for end in ("_t", "_p")]
+            points += _POINT_DIAGNOSTICS
+        return {"fits": fits, "points": points}
+
+    def __call__(self, table_fit: TableFit, curves: CurveBatch) -> tuple[dict[str, pa.Table], Any]:
+        """Fit a batch. Gives its tables by kind, and the result itself if that is to be kept."""
+        result = table_fit.fit(curves)
+        result = result.derive(*self.derive) if self.derive else result
+        per_curve: dict[str, np.ndarray] = {}
+        if self.interval:
+            method = {} if table_fit.mixture or self.interval is True else {"method": self.interval}
+            for name, (low, high) in result.interval(self.level, **method).items():
+                per_curve |= {f"{name}_low": low, f"{name}_high": high}
+        diagnostics = result.diagnostics() if self.diagnostics else None
+        if diagnostics is not None:
+            per_curve |= {"aic": result.aic, "bic": result.bic} | diagnostics.columns()
+        tables = {"fits": with_keys([*per_curve.items()], result.to_arrow())}
+        if self.residuals:
+            tables["points"] = _point_table(table_fit, curves, result, diagnostics)
+        return tables, result if self.keep_result else None
+
+
+def _point_table(
+    table_fit: TableFit, curves: CurveBatch, result: Any, diagnostics: Any
+) -> pa.Table:
+    """Each point as it was fitted, except the blanks that have no y."""
+    data = table_fit.data(curves)
+    predictors = data["x"] if isinstance(data["x"], tuple) else (data["x"],)
+    names = _predictor_names(len(predictors))
+    columns = {name: x.values for name, x in zip(names, predictors, strict=True)}
+    columns |= {role: data[role].values for role in ("y", *PER_POINT) if role in data}
+    curve = np.repeat(np.arange(len(curves)), np.diff(curves.offsets))
+    if table_fit.mixture:
+        columns["outlier_probability"] = _flat(result.outlier_probability)
+    else:
+        offered = np.isfinite([*columns.values()]).all(axis=0) & curves.columns.get("keep", True)
+        residual, used = _flat(result.residuals), _flat(result.used)
+        columns |= {"fit": columns["y"] - residual, "residual": residual, "used": used}
+        columns["clipped"] = offered & ~used & (result.n_clipped > 0)[curve]
+    if diagnostics is not None:
+        columns |= {name: _flat(diagnostics[name]) for name in _POINT_DIAGNOSTICS}
+    table = with_keys([*columns.items()], curves.keys.take(curve) if curves.keys else None)
+    return table.filter(~np.isnan(columns["y"]))
+
+
+def _predictor_names(count: int) -> list[str]:
+    return [f"x{i + 1}" for i in range(count)] if count > 1 else ["x"]
+
+
+def _flat(per_point: Ragged | np.ndarray) -> np.ndarray:
+    return per_point.values if isinstance(per_point, Ragged) else per_point.ravel()
+
+
+def check_format(path: Path, columns: Sequence[str]) -> None:
     """Raise now what `write_table` would raise at the end of a long run."""
     if _suffix(path) not in _WRITERS:
         raise ValueError(f"The name {path.name!r} must end in one of {', '.join(_WRITERS)}.")
@@ -85,16 +182,16 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 def _write_csv(file: BinaryIO, pieces: Pieces, metadata: object, delimiter: str = ",") -> None:
     for index, piece in enumerate(pieces()):
-        names = _defused(pa.array(piece.column_names)).to_pylist()
+        names = _escape_formulas(pa.array(piece.column_names)).to_pylist()
         columns = [
-            _defused(column.cast(pa.string())) if _is_text(column) else column
+            _escape_formulas(column.cast(pa.string())) if _is_text(column) else column
             for column in piece.columns
         ]
         options = pyarrow.csv.WriteOptions(include_header=index == 0, delimiter=delimiter)
         pyarrow.csv.write_csv(pa.table(columns, names=names), file, options)
 
 
-def _defused(text: pa.Array) -> pa.Array:
+def _escape_formulas(text: pa.Array) -> pa.Array:
     """A spreadsheet runs a cell such as `=1+1` as a formula, unless an apostrophe comes first."""
     guarded = pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1")
     return pc.if_else(pc.match_substring_regex(text, r"^-\d+(\.\d+)?$"), text, guarded)
@@ -203,3 +300,21 @@ _WRITERS: dict[str, Callable[[BinaryIO, Pieces, dict[str, Any]], None]] = {
     ".fits": _write_fits,
     ".ecsv": _write_ecsv,
 }
+
+
+def check_outputs(outputs: list[Path], files: Files | None) -> None:
+    """Refuse, before any work, what could not be written or would destroy the input."""
+    inputs = files.on_disk if files else []
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise ValueError("Each output needs a file of its own.")
+    for path in outputs:
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"There is no folder {str(path.parent)!r} to write in.")
+        if not os.access(path.parent, os.W_OK):
+            raise PermissionError(f"The folder {str(path.parent)!r} cannot be written in.")
+        if path.is_dir():
+            raise IsADirectoryError(f"The output {str(path)!r} is a folder. Name a file.")
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ValueError(
+                f"The output {str(path)!r} is part of the input. Choose another place."
+            )

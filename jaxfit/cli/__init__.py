@@ -23,8 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            name = f"jaxfit.cli.{arguments.command}"
-            (_start_process(name) if argv is None else import_module(name)).run(arguments)
+            name = "jaxfit.cli.demo" if arguments.command == "demo" else "jaxfit.cli.commands"
+            module = _start_process(name) if argv is None else import_module(name)
+            getattr(module, arguments.command)(arguments)
     except BrokenPipeError:  # as in `jaxfit fit ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -41,16 +42,50 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start_process(name: str) -> Any:
-    """Import a command's module, into a process that is the command's own to set up."""
-    gc.disable()  # imports make many objects and no garbage, so searching them is time lost
-    from jaxfit.cli.startup import prepare_process
+    """Import a command's module, with settings that shorten a short run.
 
-    prepare_process()
+    They are the whole process's, so only the command makes them and the library never does.
+    """
+    gc.disable()  # imports make many objects and no garbage, so searching them is time lost
+    _keep_compiled_programs()
+    _skip_idle_imports()
     module = import_module(name)
     gc.freeze()
     gc.enable()
     atexit.register(gc.freeze)  # and so is the last search, at the exit
     return module
+
+
+def _keep_compiled_programs() -> None:
+    import jax
+    from platformdirs import user_cache_path
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = user_cache_path("jaxfit")
+    if os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _skip_idle_imports() -> None:
+    """Each of these takes a third of a second, and is done without if it fails."""
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, refusal := _Refusal())
+    try:
+        # Arrow looks for pandas once, to see if its first array is a Series. It looks again if it
+        # is ever asked for a DataFrame.
+        pa.array([0])
+        import_module("numpy.testing")  # which SciPy loads, and which looks for pytest
+    finally:
+        sys.meta_path.remove(refusal)
+
+
+class _Refusal:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in ("pandas", "pytest"):
+            raise ModuleNotFoundError(name)
 
 
 def _place_in_model(error: BaseException, model: str) -> str:

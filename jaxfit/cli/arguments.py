@@ -1,6 +1,7 @@
 """The command's flags. Those of `jaxfit fit` become keywords of `fit_to_file`."""
 
 import csv
+import re
 from argparse import (
     SUPPRESS,
     ArgumentParser,
@@ -8,6 +9,7 @@ from argparse import (
     BooleanOptionalAction,
     RawDescriptionHelpFormatter,
 )
+from collections.abc import Callable
 from typing import Any
 
 from jaxfit import __version__
@@ -56,8 +58,12 @@ def _data(parser: ArgumentParser) -> None:
         help="a file (text, Parquet, FITS, ECSV, IPAC or xlsx), a folder or a pattern",
     )
     add = parser.add_argument_group("data").add_argument
-    add("--model", required=True, help="a built-in, as hill or polynomial:2, or FILE.py:FUNCTION")
-    add("--x", type=names, metavar="COLUMN", help="or several predictors, or a number for each --y")
+    add(
+        "--model",
+        required=True,
+        help="a built-in (hill, polynomial:2), a formula, or FILE.py:FUNCTION",
+    )
+    add("--x", **_NAMES, metavar="COLUMN", help="or several predictors, or a number for each --y")
     add("--y", metavar="COLUMN", help="nested columns are written as lc.flux")
     add("--sigma", metavar="COLUMN", help="the standard deviation of y; or one number")
     add("--by", **_NAMES, metavar="COLUMNS", help="what tells curves apart; 'filename' is the file")
@@ -71,6 +77,7 @@ def _parameters(parser: ArgumentParser) -> None:
     add("--p0", **_VALUES, help="a starting value")
     add("--fix", dest="fixed", **_VALUES, help="hold a parameter at a value")
     add("--bound", dest="bounds", **_RANGES, help="limits; leave one out for none")
+    add("--tie", "--tied", dest="tied", **_FORMULAS, help="make it a formula of the others")
     add("--shared", **_NAMES, metavar="NAMES", help="parameters with one value across curves")
     add("--share-within", **_NAMES, metavar="COLUMNS", help="the groups that share them")
 
@@ -93,6 +100,10 @@ def _noise(parser: ArgumentParser) -> None:
     add("--x-sigma", type=number_or_column, metavar="COLUMN", help="the standard deviation of x")
     add("--xy-corr", type=number_or_column, metavar="COLUMN", help="its correlation with that of y")
     add("--y-cov", metavar="FILE", help="the covariance matrix of every curve's y (.npy or text)")
+    add(
+        "--upper-limit", metavar="COLUMN", help="true where y is an upper limit; or SQL, as --where"
+    )
+    add("--lower-limit", metavar="COLUMN", help="and where it is a lower one")
     add("--scatter", action=BooleanOptionalAction, help="fit an intrinsic scatter")
     add("--absolute-sigma", action=BooleanOptionalAction, help="if not, errors are rescaled")
 
@@ -169,8 +180,10 @@ def number_or_column(text: str) -> float | str:
         return text
 
 
-def _pairs(text: str, form: str) -> list[tuple[str, str]]:
-    pairs = [item.partition("=") for item in names(text)]
+def _pairs(
+    text: str, form: str, split: Callable[[str], list[str]] = names
+) -> list[tuple[str, str]]:
+    pairs = [item.partition("=") for item in split(text)]
     if not all(name and value for name, _, value in pairs):
         raise ArgumentTypeError(f"{text!r} is not of the form {form}")
     return [(name.strip(), value.strip()) for name, _, value in pairs]
@@ -178,6 +191,22 @@ def _pairs(text: str, form: str) -> list[tuple[str, str]]:
 
 def _values(text: str) -> list[tuple[str, float | str]]:
     return [(name, number_or_column(value)) for name, value in _pairs(text, "NAME=VALUE")]
+
+
+def _formulas(text: str) -> list[tuple[str, str]]:
+    return _pairs(text, "NAME=FORMULA", _outside_brackets)
+
+
+def _outside_brackets(text: str) -> list[str]:
+    """Items between commas, where a comma in brackets or quotes belongs to its item."""
+    items, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token == "(") - (token == ")")
+        if token == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += token
+    return items
 
 
 def _ranges(text: str) -> list[tuple[str, tuple[float | str | None, ...]]]:
@@ -199,4 +228,5 @@ def _delimiter(text: str) -> str:
 
 _NAMES: dict[str, Any] = {"action": "extend", "type": names}
 _VALUES: dict[str, Any] = {"action": "extend", "type": _values, "metavar": "NAME=VALUE"}
+_FORMULAS: dict[str, Any] = {"action": "extend", "type": _formulas, "metavar": "NAME=FORMULA"}
 _RANGES: dict[str, Any] = {"action": "extend", "type": _ranges, "metavar": "NAME=LOW:HIGH"}

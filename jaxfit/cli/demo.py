@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 import jaxfit
-from jaxfit.cli.fit import describe_counts
+from jaxfit.cli.commands import describe_counts
 
 _TRUTH = {
     "amplitude": (200, 1000),
@@ -35,7 +35,7 @@ def simulate_survey(
     return pa.table(columns | {"flux_err": error}), truth
 
 
-def run(arguments: Namespace) -> None:
+def demo(arguments: Namespace) -> None:
     if arguments.curves < 1:
         raise ValueError("--curves must be at least 1.")
     survey, truth = simulate_survey(arguments.curves, np.random.default_rng(arguments.seed))

@@ -2,9 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxfit.catalog.call import make_job
-from jaxfit.catalog.files import locate
+from jaxfit.catalog.fitting import read_call
 from jaxfit.catalog.run import open_catalog
+from jaxfit.catalog.sources import locate
 
 
 @pytest.fixture
@@ -12,11 +12,13 @@ def read():
     """What would be fitted: {key: [(x, y), ...]} in order, without left-out points."""
 
     def read(table, **options):
-        job = make_job(None, **(options if "wide" in options else {"x": "x", "y": "y"} | options))
+        table_fit = read_call(
+            None, **(options if "wide" in options else {"x": "x", "y": "y"} | options)
+        )
         found = {}
-        with open_catalog(job, locate(table)) as catalog:
+        with open_catalog(table_fit, locate(table)) as catalog:
             for curves in catalog.batches():
-                data = job.data(curves)
+                data = table_fit.data(curves)
                 for i in range(len(curves)):
                     key = tuple(column[i].as_py() for column in curves.keys or ())
                     key = key[0] if len(key) == 1 else key
@@ -34,8 +36,8 @@ def column():
     """The values that the fit would get for one role, such as "sigma"."""
 
     def column(role, table, **options):
-        job = make_job(None, **{"x": "x", "y": "y"} | options)
-        with open_catalog(job, locate(table)) as catalog:
+        table_fit = read_call(None, **{"x": "x", "y": "y"} | options)
+        with open_catalog(table_fit, locate(table)) as catalog:
             return np.concatenate([curves.columns[role] for curves in catalog.batches()]).tolist()
 
     return column

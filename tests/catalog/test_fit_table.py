@@ -1,5 +1,8 @@
 """Fits of tables, against NumPy and SciPy on each group."""
 
+import inspect
+import re
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -8,7 +11,8 @@ import statsmodels.api as sm
 
 import jaxfit
 from jaxfit import FitWarning, Status, fit_table, models
-from jaxfit.catalog.call import make_job
+from jaxfit.catalog import fit_to_file
+from jaxfit.catalog.fitting import read_call
 from jaxfit.catalog.run import open_catalog
 
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
@@ -99,9 +103,9 @@ def test_magnitudes_become_flux(lines):
 
 
 def test_several_predictors(lines):
-    job = make_job(None, x=("x", "sigma"), y="y")
-    with open_catalog(job, lines) as catalog:
-        x = job.data(next(catalog.batches()))["x"]
+    table_fit = read_call(None, x=("x", "sigma"), y="y")
+    with open_catalog(table_fit, lines) as catalog:
+        x = table_fit.data(next(catalog.batches()))["x"]
     assert isinstance(x, tuple)
     np.testing.assert_array_equal([each[0] for each in x], [lines.x, lines.sigma])
 
@@ -164,6 +168,8 @@ def test_a_covariance_for_the_rows_of_every_curve(lines):
         ({"share_within": "id"}, "needs `shared`"),
         ({"x": None}, "Name the columns x and y"),
         ({"wide": True}, "Leave out x and y"),
+        ({"chains": 8}, "needs mixture=True"),
+        ({"groups": [0]}, "in share_within"),
         ({"batch_points": 0}, "at least 1"),
         ({"from_mag": 25, "y_cov": np.eye(2)}, "cannot convert y_cov"),
     ],
@@ -171,6 +177,25 @@ def test_a_covariance_for_the_rows_of_every_curve(lines):
 def test_a_fault_in_the_call(lines, options, message):
     with pytest.raises(ValueError, match=message):
         jaxfit.fit_table(models.line, lines, **COLUMNS | options)
+
+
+def keywords(function):
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+@pytest.mark.parametrize("verb", [fit_table, fit_to_file])
+def test_the_keywords_are_those_of_the_verbs_for_arrays_and_are_described(verb):
+    own = keywords(verb)
+    for other in jaxfit.fit, jaxfit.fit_linear, jaxfit.fit_mixture, fit_table:
+        for name, default in keywords(other).items():
+            if name not in ("groups", "dim", "keep_data"):
+                assert own[name] in (default, None), name  # None leaves it to the verb
+    section = inspect.getdoc(verb).split("----------\n")[1].split("\n\n")[0]
+    described = re.findall(r"\w+", " ".join(re.findall(r"^\w[\w, ]*", section, re.MULTILINE)))
+    assert sorted(described) == sorted(inspect.signature(verb).parameters)
+    with pytest.raises(TypeError, match="Did you mean 'share_within'"):
+        verb("line", {}, sharewithin="id")
 
 
 def test_a_series_of_values_is_paired_with_the_curves_by_its_labels():

@@ -11,9 +11,9 @@ from astropy.table import MaskedColumn, QTable, Table
 from astropy.time import Time
 from astropy.units import mag
 
-from jaxfit.catalog.call import make_job
-from jaxfit.catalog.files import locate
+from jaxfit.catalog.fitting import read_call
 from jaxfit.catalog.run import open_catalog
+from jaxfit.catalog.sources import locate
 
 LONG = {"id": ["b", "a", "b", None], "x": [1, 2, 3, 4], "y": [5.0, 6.0, 7.0, 8.0]}
 CURVES = [("b", [(1, 5), (3, 7)]), ("a", [(2, 6)]), (None, [(4, 8)])]
@@ -237,9 +237,9 @@ def test_curves_that_span_row_groups_and_files_stay_whole(read, lines, tmp_path,
         lines[start : start + 101].to_parquet(tmp_path / f"{part}.parquet", row_group_size=7)
     assert list(read(tmp_path, by="id", batch_points=60).items()) == by_pandas(lines)
 
-    job = make_job(None, x="x", y="y", by="id", batch_points=60)
+    table_fit = read_call(None, x="x", y="y", by="id", batch_points=60)
     (scratch := tmp_path / ".scratch").mkdir()
-    with open_catalog(job, locate(tmp_path), scratch) as catalog:
+    with open_catalog(table_fit, locate(tmp_path), scratch) as catalog:
         for curves in catalog.batches():
             assert curves.offsets[-1] <= 60
             assert curves.first or any(scratch.glob("*/*")) == (order == "shuffled")
@@ -273,8 +273,8 @@ def test_memory_and_files_give_the_same_curves(read, lines, tmp_path, order, ids
 
 def test_more_shuffled_curves_than_sixteen_bits_can_number():
     ids = np.tile(np.random.default_rng(0).permutation(70_000), 2)
-    job = make_job(None, x="x", y="x", by="id", batch_points=10**7)
-    with open_catalog(job, {"id": ids, "x": np.arange(140_000)}) as catalog:
+    table_fit = read_call(None, x="x", y="x", by="id", batch_points=10**7)
+    with open_catalog(table_fit, {"id": ids, "x": np.arange(140_000)}) as catalog:
         [curves] = catalog.batches()
     np.testing.assert_array_equal(curves.keys["id"], ids[:70_000])
     np.testing.assert_array_equal(curves["y"].values, np.arange(140_000).reshape(2, -1).T.ravel())
@@ -283,24 +283,27 @@ def test_more_shuffled_curves_than_sixteen_bits_can_number():
 def test_only_points_that_cannot_change_are_borrowed():
     x = np.arange(4.0)
     for table, borrowed in ({"x": x}, False), (pa.table({"x": x}), True):
-        with open_catalog(make_job(None, x="x", y="x"), table) as catalog:
+        with open_catalog(read_call(None, x="x", y="x"), table) as catalog:
             assert np.shares_memory(next(catalog.batches())["y"].values, x) == borrowed
 
 
 def test_no_group_of_a_global_fit_is_cut(tmp_path):
     table = pa.table({"plate": [*"aababcdc"], "id": range(8), "x": range(8)})
     options = {"x": "x", "y": "x", "by": "id", "shared": ["a"], "share_within": "plate"}
-    with open_catalog(make_job(None, **options, batch_points=1), table) as catalog:
+    with open_catalog(read_call(None, **options, batch_points=1), table) as catalog:
         assert [len(curves) for curves in catalog.batches()] == [5, 3]
 
     # From a file, scattered groups are gathered, and that changes the order of their curves.
     table = pa.table({"plate": np.arange(100) % 10, "id": range(100), "x": range(100)})
     pq.write_table(table, path := tmp_path / "plates.parquet")
-    with open_catalog(make_job(None, **options, batch_points=1), locate(path)) as catalog:
+    with open_catalog(read_call(None, **options, batch_points=1), locate(path)) as catalog:
         plates = [curves.keys["plate"].to_pylist() for curves in catalog.batches()]
     assert plates == [[plate] * 10 for plate in range(10)]
-    job = make_job(None, **options, batch_points=1, p0={"a": np.arange(100)})
-    with pytest.raises(ValueError, match="values in a column"), open_catalog(job, locate(path)):
+    table_fit = read_call(None, **options, batch_points=1, p0={"a": np.arange(100)})
+    with (
+        pytest.raises(ValueError, match="values in a column"),
+        open_catalog(table_fit, locate(path)),
+    ):
         pass
 
 
@@ -313,8 +316,8 @@ def test_shuffled_rows_of_lists_keep_their_order(read, lines):
 def test_one_long_curve_does_not_force_a_shuffle(tmp_path):
     ids = np.repeat(np.arange(20), [3] * 10 + [5000] + [3] * 9)
     pq.write_table(pa.table({"id": ids, "x": ids}), path := tmp_path / "long.parquet")
-    job = make_job(None, x="x", y="x", by="id", batch_points=50)
-    with open_catalog(job, locate(path), tmp_path) as catalog:
+    table_fit = read_call(None, x="x", y="x", by="id", batch_points=50)
+    with open_catalog(table_fit, locate(path), tmp_path) as catalog:
         assert not any(list(tmp_path.glob("*/*")) for _ in catalog.batches())
 
 

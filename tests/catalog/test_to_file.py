@@ -14,7 +14,9 @@ import pytest
 
 import jaxfit
 from jaxfit.catalog import fit_to_file
-from jaxfit.catalog.job import Job
+from jaxfit.catalog.fitting import TableFit, read_call
+from jaxfit.catalog.run import open_catalog
+from jaxfit.catalog.writers import Tabulation
 from tests import hogg
 
 OPTIONS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id", "batch_points": 200}
@@ -29,15 +31,15 @@ def catalog(lines, tmp_path):
 @pytest.fixture
 def fitted(monkeypatch):
     """The batches that have been fitted. The third of all is interrupted, as by Ctrl-C."""
-    batches, fit = [], Job.fit
+    batches, fit = [], TableFit.fit
 
-    def interrupted(job, curves):
+    def interrupted(table_fit, curves):
         batches.append(curves.first)
         if len(batches) == 3:
             raise KeyboardInterrupt
-        return fit(job, curves)
+        return fit(table_fit, curves)
 
-    monkeypatch.setattr(Job, "fit", interrupted)
+    monkeypatch.setattr(TableFit, "fit", interrupted)
     return batches
 
 
@@ -141,6 +143,27 @@ def test_what_fits_cannot_hold_is_refused_before_the_fit(lines, tmp_path, fitted
     with pytest.raises(ValueError, match="holds 999 columns"):
         fit_to_file("linear", lines, output, x=[f"x{i}" for i in range(500)], y="y")
     assert not fitted
+
+
+@pytest.mark.parametrize("key", ["status", "slope_low", "aic", "used"])
+def test_a_key_with_the_name_of_a_result_is_refused_before_the_fit(tmp_path, fitted, key):
+    extras = {"interval": True, "diagnostics": True, "residuals": tmp_path / "points.csv"}
+    for table, options in [
+        ({key: [1], "t": [1], "od": [1]}, {"x": "t", "y": "od", "by": key}),
+        ({key: ["a"], "1": [2], "2": [3]}, {"wide": True}),
+    ]:
+        with pytest.raises(ValueError, match=f"would be called '{key}'"):
+            fit_to_file("line", table, tmp_path / "fits.csv", **options, **extras)
+    assert not fitted
+
+
+def test_every_column_is_known_before_the_fit(lines):
+    table_fit = read_call("line", **OPTIONS)
+    tabulation = Tabulation(interval="wald", diagnostics=True, residuals=True)
+    with open_catalog(table_fit, lines) as catalog:
+        tables, _ = tabulation(table_fit, next(catalog.batches()))
+    for kind, names in tabulation.column_names(table_fit).items():
+        assert {"id", *names} == {*tables[kind].column_names}
 
 
 def test_an_interval_leaves_its_method_to_the_result(lines, tmp_path, monkeypatch):

@@ -130,3 +130,9 @@ def test_files_and_listed_columns_take_the_first_unit(column, saved, tmp_path):
     assert column("y", table, x=[1, 2], y=["a", "b"]) == approx([2, 0.003])
     for units in "mag,mmag", "[µM],[nM]":
         assert column("sigma", saved(f"x,y,dy\nd,{units}\n1,2,3\n"), sigma="dy") == approx([0.003])
+
+
+def test_files_whose_units_have_different_zeros_are_not_mixed(saved, column):
+    files = [saved("x,y\ns,K\n1,300\n", "a.csv"), saved("x,y\ns,deg_C\n1,27\n", "b.csv")]
+    with pytest.raises(ValueError, match="deg_C and K, whose zeros differ"):
+        column("y", files)

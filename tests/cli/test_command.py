@@ -2,7 +2,7 @@ import os
 import shlex
 import subprocess
 import sys
-from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from jaxfit import Clip, models
+from jaxfit.catalog import fit_to_file
 from jaxfit.cli import main
 from jaxfit.cli.arguments import make_parser
-from jaxfit.cli.fit import _axis_labels, _options
-from jaxfit.options import Options
+from jaxfit.cli.commands import _axis_labels, _options
 
 LINE = "wells.csv --model line --x t --y od --by well"
 
@@ -111,13 +111,13 @@ def test_flags_become_the_options_of_the_library():
     }
 
 
-def test_every_option_has_a_flag(capsys):
-    with pytest.raises(SystemExit):
-        main(["fit", "--help"])
-    text = capsys.readouterr().out
-    renamed = {"fixed": "fix", "bounds": "bound", "groups": "share-within"}
-    for option in {field.name for field in fields(Options)} - {"dim"}:
-        assert f"--{renamed.get(option, option).replace('_', '-')}" in text
+def test_the_flags_are_the_keywords_of_fit_to_file():
+    [commands] = [action for action in make_parser()._actions if action.dest == "command"]
+    flags = {action.dest for action in commands.choices["fit"]._actions}
+    keywords = set(signature(fit_to_file).parameters)
+    assert keywords - flags == {"on_result", "client", "keep_samples"}
+    own = {"help", "traceback", "report", "summary", "scheduler", "clip_scale", "clip_readmit"}
+    assert flags - keywords == own
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxfit
-from jaxfit.catalog.to_file import fit_to_file
+from jaxfit.catalog.call import fit_to_file
 
 X = np.linspace(0.1, 5.9, 20)
 

@@ -1,38 +1,48 @@
 """Long, nested and wide tables alike as one query, with a row for each point."""
 
+import re
 import warnings
 from dataclasses import replace
 from functools import cached_property
 
 import duckdb
 
-from jaxfit.catalog import slips, values
-from jaxfit.catalog.columns import FLOATS, Column, Columns, gathered
+from jaxfit.catalog.columns import (
+    ERRORS,
+    FLOATS,
+    SECONDS,
+    Columns,
+    SqlColumn,
+    as_number,
+    converted,
+    fitted_unit,
+    gathered,
+    is_date,
+    is_duration,
+    null_if_missing,
+)
 from jaxfit.catalog.database import Database, cause, literal
-from jaxfit.catalog.files import FILENAME
-from jaxfit.catalog.names import find_nested
 from jaxfit.catalog.notation import Cells, Notation
-from jaxfit.catalog.request import Request
-from jaxfit.catalog.sources.base import ROW_BITS, Source
-from jaxfit.catalog.units import ERRORS, SECONDS
-from jaxfit.catalog.wide import is_x
+from jaxfit.catalog.selection import Selection, find_nested, is_x
+from jaxfit.catalog.sources import FILENAME, ROW_BITS, Rows
 
-_ROW_NUMBER = Column(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
+_ROW_NUMBER = SqlColumn(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
+_SERIALS = 40179, 49310  # 2010 to 2035 in a spreadsheet, but 1968 to 1993 as MJD
 
 
-class Points:
-    """The query for a request's points, built in two steps so that a join can come between.
+class PointQuery:
+    """The query for a selection's points, built in two steps so that a join can come between.
 
     `rows` has one row for each of the table's, and `query(rows)` one for each point, with:
     `position`; `key0`, ... for the names in `keys`; `x0`, ..., `y`, `sigma` and the like;
-    `value0`, ... for the request's `per_curve`; and `keep`, if a filter leaves points out.
+    `value0`, ... for the selection's `per_curve`; and `keep`, if a filter leaves points out.
     """
 
-    def __init__(self, database: Database, source: Source, request: Request) -> None:
-        self._database, self._source, self._request = database, source, request
+    def __init__(self, database: Database, source: Rows, selection: Selection) -> None:
+        self._database, self._source, self._selection = database, source, selection
         self._columns = Columns(database, source)
-        self._aliases: dict[Column, str] = {}
-        self._filtered = {name: self._columns.named(name) for name in request.filtered}
+        self._aliases: dict[SqlColumn, str] = {}
+        self._filtered = {name: self._columns.named(name) for name in selection.filtered}
         self._numbers = self._choose_numbers()
         self._keys = self._choose_keys()
         for column in [*self._keys.values(), *self._numbers.values(), *self._filtered.values()]:
@@ -45,9 +55,9 @@ class Points:
             database.connection.execute("RESET memory_limit")
 
         self._cells = Cells(
-            database, self._opened(self.rows), request.reading, source.delimiter, self._describe
+            database, self._opened(self.rows), selection.reading, source.delimiter, self._describe
         )
-        self._compared: dict[tuple[Column, str], str] = {}
+        self._compared: dict[tuple[SqlColumn, str], str] = {}
         self._select, self._keep = self._filters()
         self._notations = self._read_notations()
         self._check_filters()
@@ -60,7 +70,7 @@ class Points:
     @property
     def together(self) -> list[str]:
         """The columns of `rows` whose equal values must reach one batch."""
-        names = self.keys if self._request.share_within is None else self._request.share_within
+        names = self.keys if self._selection.share_within is None else self._selection.share_within
         return [self._aliases[self._keys[name]] for name in names if not self._keys[name].depth]
 
     @property
@@ -75,31 +85,35 @@ class Points:
         for role, number in self._values.items():
             value = f"coalesce({number}, 'nan')"
             # Lists of unequal length cannot be paired. Infinity marks that curve as bad data.
-            torn = role in ("x0", "y") and self._depth
-            outputs.append(f"if(torn, 'inf', {value}) AS {role}" if torn else f"{value} AS {role}")
+            unequal = role in ("x0", "y") and self._depth
+            outputs.append(
+                f"if(unequal, 'inf', {value}) AS {role}" if unequal else f"{value} AS {role}"
+            )
         if self._keep != "true":
             outputs.append(f"{self._keep} AS keep")
         return (
             f"SELECT position, {', '.join(outputs)} FROM ({self._flat(rows)}) WHERE {self._select}"
         )
 
-    def _choose_numbers(self) -> dict[str, Column]:
-        request, named = self._request, self._columns.named
+    def _choose_numbers(self) -> dict[str, SqlColumn]:
+        selection, named = self._selection, self._columns.named
         numbers = {
             role: named(names) if isinstance(names, str) else gathered([*map(named, names)])
-            for role, names in request.roles.items()
+            for role, names in selection.roles.items()
         }
-        if request.listed_x:
-            listed = ", ".join(f"'{x}'::DOUBLE" for x in request.listed_x)
-            numbers["x0"] = Column(f"[{listed}]", "double", 1, ("x",))
-        if request.wide:
+        if selection.listed_x:
+            listed = ", ".join(f"'{x}'::DOUBLE" for x in selection.listed_x)
+            numbers["x0"] = SqlColumn(f"[{listed}]", "double", 1, ("x",))
+        if selection.wide:
             y = gathered([c for c in self._unassigned if is_x(c.names[0])])
-            numbers["x0"] = Column(f"[{', '.join(map(literal, y.names))}]", "varchar", 1, y.names)
+            numbers["x0"] = SqlColumn(
+                f"[{', '.join(map(literal, y.names))}]", "varchar", 1, y.names
+            )
             numbers["y"] = y
         return numbers
 
-    def _choose_keys(self) -> dict[str, Column]:
-        keys = {name: self._columns.named(name) for name in self._request.by}
+    def _choose_keys(self) -> dict[str, SqlColumn]:
+        keys = {name: self._columns.named(name) for name in self._selection.by}
         titled = {c.names[0]: c for c in self._unassigned if not is_x(c.names[0])}
         if any(not column.depth for column in keys.values()):
             if idle := [name for name, c in titled.items() if c not in self._filtered.values()]:
@@ -112,10 +126,10 @@ class Points:
         return implied | keys
 
     @cached_property
-    def _unassigned(self) -> list[Column]:
+    def _unassigned(self) -> list[SqlColumn]:
         """The columns of a wide table that are its measurements and its labels."""
-        header = self._source.header if self._request.wide else []
-        found = [find_nested(name, header) for name in self._request.assigned]
+        header = self._source.header if self._selection.wide else []
+        found = [find_nested(name, header) for name in self._selection.assigned]
         assigned = {position for position, _ in filter(None, found)}
         return [self._columns.at(i) for i in range(len(header)) if i not in assigned]
 
@@ -130,7 +144,7 @@ class Points:
 
     def _opened(self, rows: str) -> str:
         """Open the lists, level by level. An empty or null one leaves a point of nulls."""
-        rows = f"SELECT *, false AS torn, 0 AS slot FROM ({rows})"
+        rows = f"SELECT *, false AS unequal, 0 AS slot FROM ({rows})"
         for level in range(1, self._depth + 1):
             lists = [alias for column, alias in self._aliases.items() if column.depth >= level]
             opened = ", ".join(f"unnest({alias}) AS {alias}" for alias in lists)
@@ -138,11 +152,11 @@ class Points:
             slots = max(len(column.names) for column in self._aliases)
             rows = f"""
                 SELECT * REPLACE ({opened}, unnest(range({slots})) AS slot,
-                    torn OR coalesce(least({lengths}) < greatest({lengths}), false) AS torn)
+                    unequal OR coalesce(least({lengths}) < greatest({lengths}), false) AS unequal)
                 FROM ({rows})"""
         return rows
 
-    def _read(self, column: Column) -> tuple[str, str]:
+    def _read(self, column: SqlColumn) -> tuple[str, str]:
         """SQL for a column's values, once any text has been parsed, and their type."""
         if notation := self._notations.get(column):
             return notation.value(f"{self._aliases[column]}::VARCHAR"), notation.type
@@ -153,17 +167,17 @@ class Points:
         column, x = self._numbers[role], self._numbers["x0"]
         sql, type = self._read(column)
         model = self._numbers.get(ERRORS.get(role, ""), column)
-        if role.startswith("value") and values.is_duration(column, type):  # a period among dates
-            model = x if values.unit_of(x, self._read(x)[1]) == "d" else model
-        unit = values.unit_of(model, self._read(model)[1]) or values.unit_of(column, type)
-        number = values.as_number(sql, type, column, self._request.reading)
-        return values.converted(number, column, type, unit, model.names[0])
+        if role.startswith("value") and is_duration(column, type):  # a period among dates
+            model = x if fitted_unit(x, self._read(x)[1]) == "d" else model
+        unit = fitted_unit(model, self._read(model)[1]) or fitted_unit(column, type)
+        number = as_number(sql, type, column, self._selection.reading)
+        return converted(number, column, type, unit, model.names[0], role in ERRORS)
 
     def _filters(self) -> tuple[str, str]:
         """The terms of `where` that choose curves, and those that choose points within them."""
         select: list[str] = []
         keep: list[str] = []
-        for condition in self._request.conditions:
+        for condition in self._selection.conditions:
             columns = [self._filtered[name] for name in condition.names]
             whole = all(c in self._keys.values() or (self._depth and not c.depth) for c in columns)
             (select if whole else keep).append(condition.sql(self._comparable))
@@ -177,17 +191,17 @@ class Points:
         type = self._cells.infer_type(self._aliases[column]) if inferred else column.type
         return self._compared.setdefault((column, type), f"w{len(self._compared)}")
 
-    def _compare(self, column: Column, type: str) -> str:
+    def _compare(self, column: SqlColumn, type: str) -> str:
         """SQL for a column as a filter compares it, as values of a type."""
         sql, read_as = self._read(column)
-        if column.is_text and type != "double" and not values.is_date(read_as):
+        if column.is_text and type != "double" and not is_date(read_as):
             sql = f"try_cast({self._aliases[column]} AS {'varchar' if type == 'enum' else type})"
         if type in FLOATS or type.endswith(("int", "integer")):
-            sql = values.unmarked(sql, type, self._request.reading)
-            sql = values.converted(sql, column, type, values.unit_of(column, type), column.names[0])
+            sql = null_if_missing(sql, type, self._selection.reading)
+            sql = converted(sql, column, type, fitted_unit(column, type), column.names[0])
         return f"nullif({sql}, 'nan')" if type in FLOATS else sql  # DuckDB ranks NaN above all
 
-    def _read_notations(self) -> dict[Column, Notation]:
+    def _read_notations(self) -> dict[SqlColumn, Notation]:
         compared = [column for column, type in self._compared if type == "double"]
         columns = {self._aliases[c]: c for c in [*self._numbers.values(), *compared] if c.is_text}
         return {columns[cell]: each for cell, each in self._cells.notations([*columns]).items()}
@@ -198,14 +212,14 @@ class Points:
         return f"{row}, column {names[slot if len(names) > 1 else 0]!r},"
 
     def _check_filters(self) -> None:
-        if not self._request.conditions:
+        if not self._selection.conditions:
             return
         query = f"SELECT {self._select}, {self._keep} FROM ({self._flat(self.rows)})"
         try:
             self._database.connection.sql(query)
         except duckdb.Error as error:
             raise ValueError(
-                f"The filter {self._request.where!r} cannot be applied. {cause(error)} "
+                f"The filter {self._selection.where!r} cannot be applied. {cause(error)} "
                 "It is SQL, so its terms are combined with `and`, `or` and `not`."
             ) from None
 
@@ -254,15 +268,51 @@ class Points:
             )
 
     def _check_labels(self) -> None:
-        """Warn of the slips that are made in tables typed by hand."""
-        files, request = self._source.files, self._request
+        """Warn of the mistakes that are made in tables typed by hand."""
+        files, selection = self._source.files, self._selection
         if not (files and files.typed_by_hand):
             return
         x = self._numbers["x0"].names[0]
-        slips.warn_of_serials(self._database, self._cells.rows, self._values["x0"], x)
+        _warn_of_serial_dates(self._database, self._cells.rows, self._values["x0"], x)
         for name, column in self._keys.items():
             cell = self._aliases[column]
-            if name in request.by:
-                slips.warn_of_lookalikes(self._database, self.rows, cell, name)
+            if name in selection.by:
+                _warn_of_similar_ids(self._database, self.rows, cell, name)
             elif column in self._unassigned and column not in self._filtered.values():
-                slips.warn_of_measurements(self._database, self.rows, cell, name)
+                _warn_of_numeric_labels(self._database, self.rows, cell, name)
+
+
+def _warn_of_similar_ids(database: Database, rows: str, cell: str, name: str) -> None:
+    """`Treated` and `treated.` may be typos, but `r` and `R` are two bands: none is merged."""
+    for one, other in database.rows(f"""
+        SELECT min(label), max(label) FROM (SELECT DISTINCT {cell} AS label FROM ({rows}))
+        WHERE length(label) > 1 GROUP BY regexp_replace(lower(label), '[\\s\\pZ]|\\.$', '', 'g')
+        HAVING count(*) > 1 LIMIT 1"""):
+        warnings.warn(
+            f"Column {name!r} holds both {one!r} and {other!r}, which are fitted apart.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_serial_dates(database: Database, rows: str, number: str, name: str) -> None:
+    """A date that has lost its format is a number of days too, but from another origin."""
+    inside = f"bool_and({number} BETWEEN {_SERIALS[0]} AND {_SERIALS[1]})"
+    if re.search("date|time", name, re.IGNORECASE) and database.rows(
+        f"SELECT 1 FROM ({rows}) HAVING {inside}"
+    ):
+        warnings.warn(
+            f"Column {name!r} may hold a spreadsheet's serial numbers for dates. They are fitted "
+            "as they are, in days from 1900. Format them as dates to get MJD.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_numeric_labels(database: Database, rows: str, cell: str, name: str) -> None:
+    """In a wide table, a control that is headed `DMSO` and not 0 would pass for a label."""
+    fraction = f"try_cast(replace({cell}, ',', '.') AS DOUBLE) % 1 > 0"
+    if database.rows(f"SELECT 1 FROM ({rows}) HAVING 2 * count_if({fraction}) > count({cell})"):
+        warnings.warn(
+            f"Column {name!r} holds numbers, but its name is no x, so it is taken as a label. "
+            "To fit its points, put their x in the header.",
+            stacklevel=2,
+        )

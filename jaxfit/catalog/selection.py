@@ -1,21 +1,24 @@
-"""What a call asks of a table, as distinct from what it asks of the fit."""
+"""What a call asks of a table: which columns, under which names, and how to read them."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from jaxfit.catalog.condition import Condition, parse_where
-from jaxfit.catalog.names import find_nested, fold
-from jaxfit.catalog.wide import check_header, is_x
+from jaxfit.catalog.database import Condition, parse_where
 from jaxfit.status import unknown
 
 PER_POINT = ("sigma", "x_sigma", "xy_corr", "trials", "offset")
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+_TIME = re.compile(r"(\d+[./-]\d+[./-]\d+[ T]?)?(\d+:\d\d(:\d\d(\.\d+)?)?)?(?<=\d)Z?", re.ASCII)
+_LOOSE_NUMBER = re.compile(r"(?<!\w)\d")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a file, where it cannot say so itself."""
 
     sheet: str | int | None = None
@@ -25,7 +28,7 @@ class Reading:
     missing: Sequence[str] = ()
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> "Reading":
+    def take(cls, options: dict[str, Any]) -> "ReadOptions":
         """Move the options that belong here out of `options`."""
         given = {f.name: options.pop(f.name) for f in fields(cls) if f.name in options}
         given["missing"] = as_names(given.get("missing"))
@@ -36,7 +39,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Request:
+class Selection:
     """The columns to read, and their parts in the fit."""
 
     x: tuple[str, ...] = ()
@@ -53,7 +56,7 @@ class Request:
     share_within: tuple[str, ...] | None = None
     """The columns that define the groups of a global fit; None if nothing is shared."""
     where: str | None = None
-    reading: Reading = Reading()
+    reading: ReadOptions = ReadOptions()
 
     @cached_property
     def conditions(self) -> list[Condition]:
@@ -119,3 +122,67 @@ def as_names(names: Any) -> tuple[str, ...]:
         return ()
     several = isinstance(names, Iterable) and not isinstance(names, str)
     return tuple(map(str, names)) if several else (str(names),)
+
+
+def fold(name: str) -> str:
+    """A name without what people do not mean by it: case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def find(name: str, header: Sequence[str]) -> int | None:
+    """The column's position. The exact spelling wins, so `r` and `R` can be different bands."""
+    matches = [i for i, column in enumerate(header) if column == name]
+    matches = matches or [i for i, column in enumerate(header) if fold(column) == fold(name)]
+    if len(matches) > 1:
+        places = " and ".join(str(i + 1) for i in matches)
+        raise ValueError(f"The name {name!r} fits columns {places}. Rename one of them.")
+    return matches[0] if matches else None
+
+
+def find_nested(name: str, header: Sequence[str]) -> tuple[int, str] | None:
+    """The position of the column that holds `lc.mjd`, and the field left to look up in it."""
+    parts = name.split(".")
+    for length in range(len(parts), 0, -1):
+        position = find(".".join(parts[:length]), header)
+        if position is not None:
+            return position, ".".join(parts[length:])
+    return None
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text.strip()) is not None
+
+
+def is_x(text: str) -> bool:
+    """Whether a cell of a header is a number, a percentage, a date or a duration."""
+    number = text.replace("\N{MINUS SIGN}", "-").removesuffix("%")
+    return is_number(number) or _TIME.fullmatch(text.strip()) is not None
+
+
+def check_header(header: Sequence[str], others: Sequence[int]) -> None:
+    """Raise unless each of the columns `others` is clearly a measurement or clearly a label."""
+    measured = [i for i in others if is_x(header[i])]
+    if sum(map(is_x, header)) < 2:
+        raise ValueError(
+            "In a wide table the header gives x, but it has fewer than two numbers: "
+            + ", ".join(header[:20])
+        )
+    for i in sorted(set(others) - set(measured)):
+        among_numbers = measured and measured[0] < i < measured[-1]
+        if among_numbers or _LOOSE_NUMBER.search(header[i]):
+            raise ValueError(
+                f"In a wide table the header gives x, but {header[i]!r} is not a number. "
+                "Give every column its own x, replicates too, or name it in `by` if it is a label."
+            )
+    if _numbered_repeats([header[i] for i in measured]):
+        raise ValueError(
+            "The header looks like repeats that pandas has numbered (10, 10.1, 10.2). "
+            "Fit the original file, or list the columns in y and their numbers in x."
+        )
+
+
+def _numbered_repeats(names: list[str]) -> bool:
+    originals = [name for name in names if "." not in name]
+    repeats = len(names) // max(len(originals), 1)
+    numbered = {f"{name}.{k}" for name in originals for k in range(1, repeats)}
+    return len(originals) > 1 and 1 < repeats < 10 and numbered | {*originals} == {*names}

@@ -1,5 +1,6 @@
-"""`jaxfit fit`."""
+"""`jaxfit fit` and `jaxfit models`."""
 
+import inspect
 import runpy
 import sys
 import time
@@ -15,12 +16,12 @@ import numpy as np
 import jaxfit
 from jaxfit._backend.devices import using
 from jaxfit.catalog import fit_to_file
-from jaxfit.catalog.files import locate
-from jaxfit.catalog.job import LINEAR
-from jaxfit.catalog.table import join_results
-from jaxfit.catalog.to_file import check_outputs
-from jaxfit.catalog.writers import whole_file
+from jaxfit.catalog.call import join_results
+from jaxfit.catalog.fitting import LINEAR
+from jaxfit.catalog.sources import locate
+from jaxfit.catalog.writers import check_outputs, whole_file
 from jaxfit.cli.arguments import names, number_or_column
+from jaxfit.models import BUILT_IN
 from jaxfit.status import require, unknown
 
 _NEEDS = {
@@ -35,7 +36,7 @@ _NEEDS = {
 }
 
 
-def run(arguments: Namespace) -> None:
+def fit(arguments: Namespace) -> None:
     options = _options(arguments)
     with using(None if "scheduler" in options else options.get("device")):
         _fit(options)
@@ -95,7 +96,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             raise ValueError(f"--{flag} needs --{needed}.")
     if "mixture" in options and options.keys() & {"report", "summary"}:
         raise ValueError("--report and --summary describe plain fits, not a --mixture.")
-    for option in {"p0", "fixed", "bounds", "priors"} & options.keys():
+    for option in {"p0", "fixed", "bounds", "priors", "tied"} & options.keys():
         options[option] = dict(options[option])
     if clip := {k.removeprefix("clip_"): options.pop(k) for k in [*options] if "clip_" in k}:
         options["clip"] = jaxfit.Clip(options["clip"], **clip)
@@ -151,3 +152,15 @@ def _report(page: str, title: str, labels: dict[str, str]) -> Any:
     from jaxfit.plot.report import Report
 
     return Report(title, **labels)
+
+
+def models(arguments: Namespace) -> None:
+    for name, model in BUILT_IN.items():
+        if hasattr(model, "names"):
+            parameters = ", ".join(model.names)
+        else:
+            name, parameters = f"{name}:N", f"{', '.join(model(2).names)} (for N = 2)"
+        summary = (inspect.getdoc(model) or "").split("\n\n")[0].replace("\n", " ")
+        print(f"{name:<18}{parameters}\n{'':<18}{summary}")
+    print(f"{'linear':<18}intercept, and a coefficient for each column of --x")
+    print(f"{'':<18}Multiple regression or, with --family and --link, a GLM.")
