@@ -1,12 +1,12 @@
 """The built-in models: plain callables that carry a data-driven guess and physical bounds."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxfit.models.base import Model
 from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
 from jaxfit.models.dose_response import hill, logistic5
-from jaxfit.models.formula import formula_model
+from jaxfit.models.formula import Operation, Parser, formula_model
 from jaxfit.models.series import fourier, line, polynomial
 from jaxfit.models.shapes import exponential, gaussian, gaussian2d, power_law
 from jaxfit.models.transients import bazin, microlens, villar
@@ -32,14 +32,49 @@ BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
 }
 
 
-def lookup(name: str, predictors: tuple[str, ...] = ()) -> Model:
-    """The model that a text describes: ``"hill"``, ``"polynomial:2"`` or ``"a * x**b"``.
+def lookup(name: str, predictors: Sequence[str] = ()) -> Model:
+    """The model that a text describes.
 
-    In a formula, the names in ``predictors`` stand for the columns of x.
+    Parameters
+    ----------
+    name : str
+        A built-in's name, as ``"hill"`` or ``"polynomial:2"``; a sum or product of such names, as
+        ``"gaussian + line"``; or a formula, as ``"a * x**b"``.
+    predictors : sequence of str, optional
+        The names that stand in a formula for the columns of x.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> lookup("gaussian + polynomial:1")
+    (gaussian + polynomial:1)(x, amplitude, center, width, baseline, c1)
+    >>> lookup("bmax * dose / (kd + dose)", predictors=["dose"]).names
+    ('bmax', 'kd')
     """
-    if re.fullmatch(r"\s*\w+(:\S*)?\s*", name):
+    if re.fullmatch(r"\s*\w+(:[\w.-]*)?\s*", name):
         return _named(name.strip())
+    # A formula has a predictor in it, so text that has none and names a built-in is not one.
+    words = set(re.findall(r"\w+", name))
+    has_predictor = words & {"x", "x1", *predictors} or re.search("[=~`]", name)
+    if words & set(BUILT_IN) and not has_predictor:
+        return _combination(name)
     return formula_model(name, tuple(predictors))
+
+
+def _combination(text: str) -> Model:
+    """A sum or product of built-ins, by their names."""
+    quoted = re.sub(r"(\w+)(?::(\w+)|\((\d+)\))", r"`\1:\2\3`", text)
+    expression = Parser(quoted).expression()
+    allowed = Operation("Add", 2), Operation("Mult", 2)
+    if not all(isinstance(step, str) or step in allowed for step in expression.steps):
+        raise ValueError(
+            f"{text!r} has no x, so it is not a formula, and built-in models can only be added or "
+            "multiplied, as in 'gaussian + line'. For a dip, the amplitude is negative."
+        )
+    return expression({name: _named(name) for name in expression.names})
 
 
 def _named(name: str) -> Model:

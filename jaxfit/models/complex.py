@@ -1,6 +1,5 @@
 """A model of complex values as a model of real points: each real part, then its imaginary one."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._backend.tracing import unjitted
-from jaxfit.models.base import Model
+from jaxfit.models.base import Model, call_guess
 
 
 @dataclass(frozen=True)
 class Predictors:
     """The user's x, which arrives as real columns followed by a flag for the imaginary parts."""
 
-    complex: tuple[bool, ...]
-    several: bool
+    complex: tuple[bool, ...]  # for each predictor, whether it takes two columns
+    several: bool  # whether x was a tuple
 
     def join(self, columns: Any) -> Any:
+        """The columns as the model takes them."""
         rest = iter(columns)
         x = [lax.complex(next(rest), next(rest)) if flag else next(rest) for flag in self.complex]
         return tuple(x) if self.several else x[0]
@@ -27,7 +27,7 @@ class Predictors:
 
 @dataclass(frozen=True, eq=False)
 class Parts:
-    """The function of such a model."""
+    """Evaluates the complex model, and takes at each point the part that its flag asks for."""
 
     model: Model
     predictors: Predictors
@@ -49,7 +49,12 @@ class Parts:
 
 
 def in_parts(model: Model, predictors: Predictors, pointwise: bool) -> Model:
-    guess = _Guess(model.guess, predictors) if model.guess and model.users_guess else None
+    """The real model that is fitted in the place of a complex one."""
+    guess = (
+        _Guess(model.guess, model.name, model.names, predictors)
+        if model.guess and model.users_guess
+        else None
+    )
     return Model(
         Parts(model, predictors, pointwise),
         model.name,
@@ -59,6 +64,7 @@ def in_parts(model: Model, predictors: Predictors, pointwise: bool) -> Model:
         guess,
         model.quantities,
         users_guess=True,
+        ties=model.ties,
     )
 
 
@@ -67,6 +73,8 @@ class _Guess:
     """Shows a user's guess the complex y."""
 
     guess: Callable
+    model_name: str
+    names: tuple[str, ...]
     predictors: Predictors
 
     def __call__(self, x: tuple[Array, ...], y: Array, weight: Array) -> Any:
@@ -74,6 +82,5 @@ class _Guess:
         imaginary, row = x[-1] > 0, jnp.arange(len(y))
         real_row = lax.cummax(jnp.where(imaginary, 0, row))
         imag_row = lax.cummin(jnp.where(imaginary, row, len(y) - 1), reverse=True)
-        guess = unjitted(self.guess)
-        extras = {"weight": weight} if "weight" in inspect.signature(guess).parameters else {}
-        return guess(self.predictors.join(x), lax.complex(y[real_row], y[imag_row]), **extras)
+        x, y = self.predictors.join(x), lax.complex(y[real_row], y[imag_row])
+        return call_guess(self.guess, self.model_name, self.names, x, y, weight=weight)

@@ -110,24 +110,38 @@ class Operation(NamedTuple):
     arguments: int
 
 
+class Match(NamedTuple):
+    """A step that tests whether a predictor that is text has one of these values."""
+
+    name: str
+    labels: tuple[str, ...]
+
+    def test(self, predictor: Any) -> Array:
+        if isinstance(predictor, Array):
+            raise TypeError(f"The formula compares {self.name} with text, but it holds numbers.")
+        return _OPERATIONS["Or"](*(predictor == label for label in self.labels))
+
+
 @dataclass(frozen=True)
 class Expression:
     """Arithmetic on named values. Its steps are in postfix order: 2 * a is ``2.0, "a", Mult``."""
 
-    steps: tuple[float | str | Operation, ...]
+    steps: tuple[float | str | Operation | Match, ...]
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step for step in self.steps if isinstance(step, str)))
 
-    def __call__(self, values: Mapping[str, Any]) -> Array:
+    def __call__(self, values: Mapping[str, Any]) -> Any:
         stack: list[Any] = []
         for step in self.steps:
             if isinstance(step, Operation):
                 stack[-step.arguments :] = [_OPERATIONS[step.name](*stack[-step.arguments :])]
+            elif isinstance(step, Match):
+                stack.append(step.test(values[step.name]))
             else:
                 stack.append(values[step] if isinstance(step, str) else step)
-        return jnp.asarray(stack.pop())
+        return stack.pop()
 
 
 @dataclass(frozen=True)
@@ -141,38 +155,38 @@ class Formula:
     def __call__(self, x: Any, *params: Array) -> Array:
         columns = x if isinstance(x, tuple) else (x,)
         count = len({column for _, column in self.predictors})
-        if count not in (0, len(columns)):
+        if count != len(columns):
             raise ValueError(
                 f"x holds {len(columns)} predictor(s), but the formula has {count}: "
                 f"{', '.join(name for name, _ in self.predictors)}. For a tuple of arrays, call "
                 'them x1, x2, ..., or name them, as in "f(x, y) = a * x + b * y".'
             )
         values = {name: columns[column] for name, column in self.predictors}
-        value = self.expression(values | dict(zip(self.parameters, params, strict=True)))
-        return value if count else value + jnp.zeros_like(columns[0])
+        return self.expression(values | dict(zip(self.parameters, params, strict=True)))
 
 
 @lru_cache(maxsize=256)
-def formula_model(text: str, predictors: tuple[str, ...] = (), constant: bool = False) -> Model:
+def formula_model(text: str, predictors: tuple[str, ...] = ()) -> Model:
     """The model that a formula describes.
 
     ``predictors`` are the names of a table's x columns. A left side such as ``f(t) =`` names them
     too. ``x`` serves for a single one, and ``x1, x2, ...`` or ``x[0], x[1], ...`` for several. Any
-    other name is a parameter. Only if ``constant`` may the formula have no predictor.
+    other name is a parameter.
     """
     parser = Parser(text, reserved=predictors)
     declared = parser.take_left_side()
     expression, names = parser.expression(), parser.names()
     columns = _find_predictors(names, declared or predictors)
     parameters = tuple(name for name in names if name not in columns)
+    compared = {step.name for step in expression.steps if isinstance(step, Match)}
     for name in parameters:
-        if name == "x" or not name.isidentifier():
+        if name == "x" or name in compared or not name.isidentifier():
             known = ", ".join(declared or predictors) or "x"
             raise parser.mistake(names[name], f"this is not one of the predictors ({known}).")
     for column, name in enumerate(declared or predictors or "x"):
-        if column not in columns.values() and (columns or not constant):
+        if column not in columns.values():
             raise _unused_predictor(parser, name, parameters)
-    if not parameters and not constant:
+    if not parameters:
         raise ValueError(f"The formula {text!r} has no parameters to fit.")
     if len(parameters) > MOST_PARAMETERS:
         raise ValueError(
@@ -191,6 +205,12 @@ def _find_predictors(names: Collection[str], given: Sequence[str]) -> dict[str, 
         if not columns:
             while spelling(len(columns)) in names:
                 columns[spelling(len(columns))] = len(columns)
+    # As in a table, a column may be named in another case, or without the nest that it lies in.
+    for column, name in enumerate(given):
+        spellings = name.strip().lower(), name.rpartition(".")[2].strip().lower()
+        alike = [each for each in names if each.lower() in spellings and each not in columns]
+        if column not in columns.values() and len(alike) == 1:
+            columns[alike[0]] = column
     return columns
 
 
@@ -211,8 +231,8 @@ def _unused_predictor(parser: "Parser", name: str, parameters: Sequence[str]) ->
 class Token(NamedTuple):
     """A number, a name or an operator, and where it stands in the text."""
 
-    pattern: str  # what Python's parser is shown: "0", "n" or the operator
-    value: Any  # the number or the name
+    pattern: str  # what Python's parser is shown: "0", "n", "''" or the operator
+    value: Any  # the number, the name or the quoted text
     start: int
     end: int
 
@@ -223,7 +243,8 @@ _TOKEN = re.compile(
     (?P<number> (?:[0-9]+\.?[0-9]* | \.[0-9]+) (?:[eE][-+−]?[0-9]+)? )
     | (?P<raised> ⁻?[{_RAISED[1:]}]+ )
     | (?:(?:np|jnp|numpy|jax|math|scipy|special)\.)+ (?P<library> [^\W{_RAISED}]+ )
-    | (?P<name> x\[[0-9]+\] | [^\W{_RAISED}]+ )
+    | (?P<name> x\[[0-9]+\] | [^\W{_RAISED}]+ (?:\.[^\W0-9{_RAISED}]+[0-9]*)* )
+    | (?P<label> '[^']*' | "[^"]*" )
     | `(?P<quoted> [^`]+ )`
     | (?P<symbol> \*\* | // | [<>=!]= | && | \|\| | \S )
     """,
@@ -240,7 +261,7 @@ _OPERATORS = {
 }
 _ADVICE = {
     **dict.fromkeys("[]{}", "Use round brackets."),
-    **dict.fromkeys("'\"", "A column whose name has spaces goes in backquotes: `Dose (nM)`."),
+    **dict.fromkeys("'\"`", "The quote is never closed."),
     **dict.fromkeys("?:", "For a choice, write where(test, a, b)."),
     "√": "Write sqrt(...).",
     "!": "For a factorial, write gamma(n + 1).",
@@ -306,7 +327,7 @@ class Parser:
         pending: list[Any] = [self._tree()]
         while pending:
             item = pending.pop()
-            if isinstance(item, ast.AST):
+            if isinstance(item, ast.expr):
                 pending += self._expand(item)[::-1]
                 self._last = item
             elif isinstance(item, Operation):
@@ -329,6 +350,10 @@ class Parser:
             if math.isinf(number.value):
                 raise self.mistake(number, "this number is too large.")
             return [Token("**", None, *span)] * (kind == "raised") + [number]
+        if kind == "label":
+            return [Token("''", word[1:-1], *span)]
+        if word == "in" and re.match(r"\s*\(\s*['\"]", self.text[span[1] :]):
+            return [Token("in", None, *span)]
         if kind == "quoted" or (kind == "name" and word in self.reserved):
             return [Token("n", word, *span)]
         if word in _OPERATORS:
@@ -349,7 +374,8 @@ class Parser:
             raise ValueError("The formula is empty.")
         opened = []
         for before, token in pairwise([Token("", None, 0, 0), *self.tokens, self._end]):
-            ended, begins = before.pattern in ("0", "n", ")"), token.pattern in ("0", "n", "(")
+            ended = before.pattern in ("0", "n", "''", ")")
+            begins = token.pattern in ("0", "n", "''", "(")
             if token.pattern == "=":
                 raise self.mistake(token, "a test of equality is written ==.")
             if ended and begins and (before.pattern, token.pattern) != ("n", "("):
@@ -357,7 +383,7 @@ class Parser:
                 if before.value in FUNCTIONS:
                     raise self.mistake(token, f"brackets are missing. Write {left}({right}).")
                 raise self.mistake(token, f"an operator is missing. Write {left} * {right}.")
-            if not ended and not begins and token.pattern not in ("+", "-", "not"):
+            if not ended and not begins and token.pattern not in ("+", "-", "not", "in"):
                 advice = " For an absolute value, write abs(...)." * (token.pattern == "or")
                 raise self.mistake(token, f"a number, a name or a bracket is missing here.{advice}")
             if token.pattern == "(":
@@ -386,6 +412,20 @@ class Parser:
     def _expand(self, node: Any) -> list[Any]:
         """A node's steps in order, with its children still to be expanded."""
         match node:
+            case ast.Compare(ast.Name() as name, [test], [labels]) if _is_text(test, labels):
+                texts = [self._token(each.col_offset) for each in getattr(labels, "elts", [labels])]
+                match = Match(self._token(name.col_offset).value, tuple(t.value for t in texts))
+                return [match] + [Operation("Not", 1)] * isinstance(test, ast.NotEq | ast.NotIn)
+            case ast.Compare(labels, [ast.Eq() | ast.NotEq() as test], [ast.Name() as name]) if (
+                _is_text(test, labels)
+            ):
+                return [ast.copy_location(ast.Compare(name, [test], [labels]), node)]
+            case ast.Constant(str()):
+                raise self.mistake(
+                    self._token(node.col_offset),
+                    'text can only be compared with a predictor, as in band == "g". A column '
+                    "whose name has spaces goes in backquotes: `Dose (nM)`.",
+                )
             case ast.Constant() | ast.Name():
                 return [self._token(node.col_offset).value]
             case ast.BinOp(left, op, right):
@@ -398,13 +438,14 @@ class Parser:
                 return [*tests, Operation(type(op).__name__, len(tests))]
             case ast.IfExp(test, body, otherwise):
                 return [test, body, otherwise, Operation("where", 3)]
-            case ast.Compare(left, ops, rest):  # a < x < b is (a < x) and (x < b)
-                tests = zip(pairwise([left, *rest]), ops, strict=True)
-                steps = [s for pair, op in tests for s in (*pair, Operation(type(op).__name__, 2))]
+            case ast.Compare(left, ops, rest):
+                steps: list[Any] = []  # a < x < b is (a < x) and (x < b)
+                for pair, each in zip(pairwise([left, *rest]), ops, strict=True):
+                    steps += [*pair, Operation(type(each).__name__, 2)]
                 return steps + [Operation("And", len(ops))] * (len(ops) > 1)
             case ast.Call(function, arguments):
-                name = self._function(self._token(function.col_offset), len(arguments))
-                return [*arguments, Operation(name, len(arguments))]
+                called = self._function(self._token(function.col_offset), len(arguments))
+                return [*arguments, Operation(called, len(arguments))]
             case ast.Tuple(values):
                 after = self._starts[: len(self.tokens)]
                 commas = (self._token(k) for k in after if k >= (values[0].end_col_offset or 0))
@@ -450,6 +491,14 @@ class Parser:
         if not math.isfinite(value):
             raise self.mistake(self._token(self._last.col_offset), f"these numbers give {value}.")
         steps[-operation.arguments :] = [value]
+
+
+def _is_text(test: ast.cmpop, labels: ast.expr) -> bool:
+    """Whether a comparison is of the kind ``== "g"`` or ``in ("g", "r")``."""
+    listed = isinstance(test, ast.In | ast.NotIn)
+    items = labels.elts if listed and isinstance(labels, ast.Tuple) else [labels]
+    texts = all(isinstance(item, ast.Constant) and item.value == "" for item in items)
+    return texts and (listed or isinstance(test, ast.Eq | ast.NotEq))
 
 
 def _function_name(name: str) -> str:

@@ -37,7 +37,7 @@ class Tied:
     def resolve(self, params: Mapping[str, Any]) -> dict[str, Any]:
         values = dict(params)
         for rule in self.rules:
-            values[rule.name] = rule.compute(values)
+            values[rule.name] = jnp.asarray(rule.compute(values))
         return values
 
     def __call__(self, x: Any, *params: Array) -> Array:
@@ -91,11 +91,13 @@ def _tie_built_in(model: Model, tied: tuple[tuple[str, str], ...]) -> Model:
 
 
 def _tie(model: Model, tied: Mapping[str, str | Callable]) -> Model:
-    function, rules = model.function, {}
-    if isinstance(function, Tied):
-        function, rules = function.function, {rule.name: rule for rule in function.rules}
+    before = model.function
+    if not isinstance(before, Tied):
+        before = Tied(before, model.names, ())
+    rules = {rule.name: rule for rule in before.rules}
     rules |= {name: _read_rule(name, given, model.names) for name, given in tied.items()}
-    function = Tied(function, model.names, _in_order(rules))
+    function = replace(before, rules=_in_order(rules))
+    involved = {*rules, *(name for rule in rules.values() for name in rule.reads)}
 
     def untied(names: Any) -> tuple[str, ...]:
         return tuple(name for name in names if name not in rules)
@@ -106,6 +108,7 @@ def _tie(model: Model, tied: Mapping[str, str | Callable]) -> Model:
         function=function,
         ties={name: _TiedValue(function, name) for name in model.names if name in rules},
         bounds={name: model.bounds[name] for name in untied(model.bounds)},
+        factors=tuple(each for each in model.factors if involved.isdisjoint(sum(each, ()))),
         linear=linear,
         signed=tuple(n for n in untied(model.signed) if n in linear or n not in model.linear),
         levels=untied(model.levels),

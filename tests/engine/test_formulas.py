@@ -74,9 +74,11 @@ def test_the_functions_of_one_argument_are_the_usual_ones():
         ("a * max(x)", "max", "2 or more"),
         ("a * x * 10**400", "400", "inf"),
         ("a * exp(-t/tau)", "t/", r"f\(t\) ="),
-        ("a * x.real", ".", "no meaning"),
+        ("a * x + x.real", "x.real", "not one of the predictors"),
         ("a * x if b", "a *", "cannot be read"),
-        ("a * x + open('file')", "'f", "no meaning"),
+        ("a * x + open('file')", "open", "not a known function"),
+        ("a * x + 'Dose (nM)'", "'Dose", "backquotes"),
+        ("a * x * (band == 'g')", "band", "not one of the predictors"),
     ],
 )
 def test_a_mistake_is_pointed_at(text, place, advice):
@@ -111,14 +113,23 @@ def test_predictors_have_their_columns_names():
         ("a * x[0] + b * x[1]^2", ()),
         ("f(x, y) = a * x + b * y^2", ()),
         ("a * `Dose (nM)` + b * pi^2", ("Dose (nM)", "pi")),
+        ("a * lc.mjd + b * Time^2", ("lc.mjd", "lc.time")),
     ]:
         assert_allclose(formula_model(text, columns)((X, X + 1), A, B), A * X + B * (X + 1) ** 2)
     assert formula_model("a * mjd", ("mjd",)).names == formula_model("a * x", ("mjd",)).names
     assert as_model("a * (x - x1)").names == ("a", "x1")
-    with pytest.raises(ValueError, match="If Inhib is the predictor, write inhib"):
-        formula_model("v * s / Inhib", ("s", "inhib"))
+    with pytest.raises(ValueError, match="If inhb is the predictor, write inhib"):
+        formula_model("v * s / inhb", ("s", "inhib"))
     with pytest.raises(ValueError, match="x1, x2"):
         jaxfit.fit("a * x + b * y", (X, X), X)
+
+
+def test_a_predictor_may_be_compared_with_text():
+    text = "a * ('g' == band) + b * t * (band not in ('g', 'i')) + (band != 'r')"
+    model = formula_model(text, ("t", "band"))
+    assert_allclose(model((X, ["g", "r", "i"]), A, B), [A + 1, B * X[1], 1])
+    with pytest.raises(TypeError, match="holds numbers"):
+        model((X, X), A, B)
 
 
 def test_a_formula_is_fitted():
