@@ -79,6 +79,10 @@ class FitResult:
     def cov(self) -> np.ndarray:
         """``(..., P, P)``: the covariance of the parameters, in the order of ``names``."""
         covariance = self._fits.covariance
+        if self.model.ties:
+            from jaxfit.inference.derive import covariance_with_ties
+
+            covariance = covariance_with_ties(self._fits)
         return covariance.transpose(2, 0, 1).reshape(*self.shape, *covariance.shape[:2])
 
     @property

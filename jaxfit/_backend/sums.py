@@ -125,3 +125,14 @@ def add_up(values: Array, axis: int = 0) -> Array:
         return values.sum(axis)
     parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
     return reduce(lax.add, parts)
+
+
+def stored_rows(rows: list, probe: Array, tiling: Tiling) -> tuple[list, Array]:
+    """Have a GPU write just [J r] and a flag to memory, between the model and the sums.
+
+    XLA will not fuse the two, and left to itself it stores up to twice as many arrays.
+    """
+    if tiling.style != "joint":
+        return rows, probe
+    rows, finite = lax.optimization_barrier((rows, jnp.isfinite(probe)))
+    return rows, jnp.where(finite, 0, jnp.full_like(probe, jnp.nan))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit import noise
 from jaxfit._backend.devices import jax_settings
 from jaxfit.api.constraints import Named
 from jaxfit.data.arrays import Ragged, column_names, is_complex, measure, measured, read_design
@@ -22,9 +23,9 @@ from jaxfit.models.base import Model, as_model
 from jaxfit.options import Options
 from jaxfit.status import unknown
 
-_PER_POINT = "where", "trials", "offset", "y_cov", "x_sigma", "xy_corr"
+_PER_POINT = "where", *noise.COLUMNS
 _PER_POINT_OF = attrgetter(*_PER_POINT)
-_NOT_FOR_COMPLEX = "y_cov", "x_sigma"
+_NOT_FOR_COMPLEX = "y_cov", "x_sigma", *noise.LIMITS
 
 _SAMPLE = 64  # points along each axis, which show whether a row determines the parameters
 _SINGULAR = 1e-9  # of a Jacobian scaled by column, far above its rounding
@@ -129,7 +130,7 @@ def image_shape(
         return y.shape[-len(options.dim) :] if len(options.dim) > 1 else ()
     if not isinstance(x, tuple) or isinstance(y, Ragged):
         return ()
-    count = image_axes(model, x, y.shape, named.p0, named.fixed, named.shared > 0)
+    count = image_axes(model, x, y.shape, named.p0, named.fixed, bool(named.parameters.shared))
     if count < 2 or getattr(columns.get("y_cov"), "shape", ())[-1:] == y.shape[-1:]:
         return ()
     # Values for each row show that the rows are meant as curves.

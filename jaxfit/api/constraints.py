@@ -1,6 +1,6 @@
-"""From p0, bounds, fixed and shared to arrays with a row per parameter and a column per curve."""
+"""What a call says of the parameters: their starts, bounds and priors, and which are not free."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,8 +11,12 @@ from jaxfit.data.arrays import measure, numeric
 from jaxfit.data.curves import Form
 from jaxfit.data.units import Powers, Y
 from jaxfit.models.base import MOST_PARAMETERS, Model
+from jaxfit.noise.base import Noise
 from jaxfit.options import Options
+from jaxfit.parameters import Parameters, Prior
 from jaxfit.status import unknown
+
+_ROUNDING_OF_PRIOR = 0.01  # the share of its width by which a mean may have been rounded
 
 
 class Named(NamedTuple):
@@ -22,50 +26,102 @@ class Named(NamedTuple):
     fixed: dict[str, Any]
     low: dict[str, Any]
     high: dict[str, Any]
-    free: tuple[int, ...]  # with the shared ones last
-    shared: int
+    priors: dict[str, Prior]
+    parameters: Parameters
 
 
-def read_parameters(model: Model, nuisance: tuple[str, ...], options: Options) -> Named:
-    names = (*model.names, *nuisance)
+def read_parameters(model: Model, noise: Noise, options: Options) -> Named:
+    """Check the options that name parameters. ``model`` has had its ties applied."""
+    own = noise.parameters
+    names = (*model.names, *(each.name for each in own))
     if len(set(names)) < len(names):
-        raise ValueError(f"The name {nuisance[0]!r} is taken by the option: rename that parameter.")
+        raise ValueError(f"The name {own[0].name!r} is taken by the option: rename that parameter.")
     fixed, shared = dict(options.fixed or {}), list(options.shared or ())
-    p0, bounds = _starts_by_name(options.p0, model.names, fixed), dict(options.bounds or {})
-    known = set(names)
-    for option, keys in ("p0", p0), ("fixed", fixed), ("bounds", bounds), ("shared", shared):
-        for key in keys:
-            if key not in known:
-                raise unknown(f"parameter in {option}:", key, names)
-    for name in model.required:
-        if name not in fixed and name not in p0:
-            raise ValueError(
-                f"{model.name} needs its {name}: give it in fixed, or in p0 to refine it."
-            )
+    p0 = _starts_by_name(options.p0, model.names, {*fixed, *model.ties})
+    bounds, priors = dict(options.bounds or {}), dict(options.priors or {})
+    given = {"p0": p0, "fixed": fixed, "bounds": bounds, "shared": shared, "priors": priors}
+    _check_names(given, names, model)
     for name in model.anchored:
         if name in p0:
             fixed.setdefault(name, p0.pop(name))
-    held = {*fixed, *model.anchored, *(name for name in nuisance if name == "loss_scale")}
+
+    held = {*fixed, *model.anchored, *model.ties, *(each.name for each in own if each.setting)}
     for name in held.intersection(shared):
         raise ValueError(f"{name} is fixed, so it cannot be shared.")
-    check_parameter_count(len(known - held))
+    for name in held.intersection(priors):
+        raise ValueError(f"{name} is fixed, so it cannot have a prior.")
+    check_parameter_count(len({*names} - held))
     free = [name for name in names if name not in held and name not in shared]
     free += [name for name in names if name in shared]
     if not free:
         raise ValueError("Every parameter is fixed, so there is nothing to fit.")
 
+    def numbers(chosen: Any) -> tuple[int, ...]:
+        return tuple(map(names.index, chosen))
+
+    parameters = Parameters(
+        names,
+        len(model.names),
+        numbers(free),
+        n_shared=len(set(shared)),
+        tied=numbers(model.ties),
+        squared=numbers(each.name for each in own if each.squared),
+        n_settings=sum(each.setting for each in own),
+        logarithmic=numbers(model.logarithmic),
+        signed=() if p0 or shared or priors else numbers(model.signed),
+        scales=numbers(model.scales),
+        limits=model.own_limits(),
+    )
+    fixed |= dict.fromkeys(model.ties, 1.0)  # any number will do, as the model never reads it
+    low, high = _sides({**_within_domain(model, noise), **model.bounds, **bounds})
+    read = {name: _checked(Prior.of(prior, name), name) for name, prior in priors.items()}
+    return Named(p0, fixed, low, high, read, parameters)
+
+
+def _check_names(given: dict[str, Any], names: tuple[str, ...], model: Model) -> None:
+    for option, keys in given.items():
+        for key in keys:
+            if key not in names:
+                raise unknown(f"parameter in {option}:", key, names)
+            if key in model.ties and option != "p0":
+                raise ValueError(f"{key} is tied, so it cannot be in {option} as well.")
+    for name in {*model.required} - {*given["fixed"], *given["p0"], *model.ties}:
+        raise ValueError(f"{model.name} needs its {name}: give it in fixed, or in p0 to refine it.")
+
+
+def _within_domain(model: Model, noise: Noise) -> dict[str, tuple]:
+    """Bounds that keep a model's plateaus and baselines to the means that the noise allows."""
+    low, high = noise.domain
+    allowed = low, high if high < np.inf else np.nan  # NaN leaves that side to the model's limits
+    return dict.fromkeys(model.levels, allowed) if noise.edges else {}
+
+
+def _sides(bounds: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     low, high = {}, {}
-    for name, pair in {**model.bounds, **bounds}.items():
+    for name, pair in bounds.items():
         if not hasattr(pair, "__len__") or len(pair) != 2:
             raise ValueError(f"The bounds on {name} must be a pair (low, high), not {pair!r}.")
         low[name] = -np.inf if pair[0] is None else pair[0]
         high[name] = np.inf if pair[1] is None else pair[1]
-    return Named(p0, fixed, low, high, tuple(map(names.index, free)), len(set(shared)))
+    return low, high
+
+
+def _checked(prior: Prior, name: str) -> Prior:
+    if _is_number(prior.width) and not prior.width > 0 and not np.isnan(prior.mean).all():
+        raise ValueError(f"The prior on {name} needs a positive width, not {prior.width}.")
+    if isinstance(prior.mean, jax.Array) and prior.mean.dtype == np.float32:
+        rounding = np.abs(np.spacing(np.asarray(prior.mean))) / 2
+        if np.any(rounding > _ROUNDING_OF_PRIOR * np.asarray(prior.width)):
+            raise ValueError(
+                f"The mean of the prior on {name} is a float32, whose rounding is not small beside "
+                "its width. Give the mean and the width as float64 NumPy arrays of one shape."
+            )
+    return prior
 
 
 def plain_parameters(named: Named, model: Model, form: Form) -> Named:
     """The values in the order of the curves, and in the units that those of x and y imply."""
-    if not (named.p0 or named.fixed or named.low):
+    if not (named.p0 or named.fixed or named.low or named.priors):
         return named
     seen: dict[Any, tuple[str, Any]] = {}
 
@@ -93,7 +149,70 @@ def plain_parameters(named: Named, model: Model, form: Form) -> Named:
         most = high[name]
         if _is_number(least) and _is_number(most) and least > most:
             raise ValueError(f"The bounds on {name} are the wrong way round: {least} > {most}.")
-    return Named(p0, fixed, low, high, named.free, named.shared)
+    priors = {
+        name: Prior._make([*(plain("the prior", name, value) for value in prior[:4]), prior.log])
+        for name, prior in named.priors.items()
+    }
+    return Named(p0, fixed, low, high, priors, named.parameters)
+
+
+def tabulate(
+    named: Named, shape: tuple[int, ...], groups: np.ndarray | None
+) -> tuple[Parameters, dict[str, np.ndarray]]:
+    """The structure with its priors, and the inputs for each curve: see ``jaxfit.parameters``."""
+    parameters, names = named.parameters, named.parameters.names
+    inputs = {
+        "start": per_curve("p0 or fixed", named.p0 | named.fixed, names, shape),
+        "low": per_curve("bounds", named.low, names, shape),
+        "high": per_curve("bounds", named.high, names, shape),
+    }
+    if named.priors:
+        parameters, inputs = _with_priors(named, inputs, shape)
+    if parameters.squared:
+        squared = parameters.mask(parameters.squared)
+        inputs["low"] = np.where(squared, np.fmax(inputs["low"], 0), inputs["low"])
+        for name in "start", "low", "high":
+            inputs[name] = np.where(squared, np.maximum(inputs[name], 0) ** 2, inputs[name])
+    if groups is not None:
+        for name, pick in ("low", np.fmax), ("high", np.fmin):
+            inputs[name] = _tightest(inputs[name], parameters.shared, groups, pick)
+    return parameters, inputs
+
+
+def _with_priors(
+    named: Named, inputs: dict[str, np.ndarray], shape: tuple[int, ...]
+) -> tuple[Parameters, dict[str, np.ndarray]]:
+    parameters, names = named.parameters, named.parameters.names
+    mean, width, least, most = (
+        per_curve("the prior", {k: p[field] for k, p in named.priors.items()}, names, shape)
+        for field in range(4)
+    )
+    # A flat prior is only a pair of bounds, so it needs no program of its own.
+    shaped = [k for k in names if k in named.priors and not _is_flat(named.priors[k])]
+    priors = tuple(map(names.index, shaped))
+    logs = tuple(names.index(name) for name in shaped if named.priors[name].log)
+    logarithmic = tuple(sorted({*parameters.logarithmic, *logs}))
+    parameters = replace(parameters, priors=priors, log_priors=logs, logarithmic=logarithmic)
+
+    # A prior takes the place of a model's own limits, which only say where a search should end.
+    known = ~np.isnan(mean + width)
+    least = np.where(np.isinf(least) & ~known, np.nan, least)
+    most = np.where(np.isinf(most) & ~known, np.nan, most)
+    positive = parameters.mask(logs) | (parameters.mask(logarithmic) & known & ~(inputs["low"] < 0))
+    low = np.fmax(inputs["low"], np.where(positive, np.fmax(least, 0), least))
+    high = np.fmin(inputs["high"], most)
+    for index in np.flatnonzero((low > high).all(1) & bool(prod(shape))):
+        raise ValueError(f"The prior and the bounds on {names[index]} leave it no value.")
+    inputs = inputs | {"low": low, "high": high}
+    if priors:
+        with np.errstate(all="ignore"):  # a weight of NaN makes its curve bad data
+            weight = np.where((width > 0) & np.isfinite(mean), 1 / width, np.nan)
+        inputs |= {"prior_mean": mean, "prior_weight": np.where(known, weight, 0)}
+    return parameters, inputs
+
+
+def _is_flat(prior: Prior) -> bool:
+    return _is_number(prior.mean) and bool(np.isnan(prior.mean))
 
 
 def plain_value(label: str, value: Any, powers: Powers | None, form: Form) -> tuple[Any, Any]:
@@ -141,7 +260,7 @@ def group_labels(groups: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.unique(np.asarray(groups).ravel(), return_inverse=True)[1]
 
 
-def tightest(
+def _tightest(
     bound: np.ndarray, rows: tuple[int, ...], groups: np.ndarray, pick: np.ufunc
 ) -> np.ndarray:
     """The bounds with those on shared parameters made the same throughout each group."""
@@ -157,7 +276,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, float | int) or (isinstance(value, np.ndarray) and not value.ndim)
 
 
-def _starts_by_name(p0: Any, names: tuple[str, ...], fixed: Mapping[str, Any]) -> dict[str, Any]:
+def _starts_by_name(p0: Any, names: tuple[str, ...], fixed: set[str]) -> dict[str, Any]:
     if p0 is None or hasattr(p0, "keys"):
         return {} if p0 is None else {key: p0[key] for key in p0.keys()}  # noqa: SIM118
     values = list(p0) if isinstance(p0, list | tuple) or np.ndim(p0) else [p0]

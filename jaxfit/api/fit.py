@@ -12,12 +12,12 @@ from jaxfit.api.arguments import unlabel
 from jaxfit.api.request import make_job
 from jaxfit.batch.job import Job
 from jaxfit.batch.map_curves import progress_bar
-from jaxfit.batch.strategy import solve
+from jaxfit.batch.priors import solve_with_priors
 from jaxfit.data.arrays import Ragged, column_names, read_design
 from jaxfit.inference.fits import Fits
 from jaxfit.inference.wording import warn_with_example
 from jaxfit.models.base import Model
-from jaxfit.noise.glm import CANONICAL_LINKS
+from jaxfit.noise import FAMILIES
 from jaxfit.options import Clip, Options, checks_keywords
 from jaxfit.result import FitResult
 
@@ -180,7 +180,12 @@ def fit_quietly(model: Callable, x: Any, y: Any, sigma: Any = None, **options: A
 def run(job: Job) -> Fits:
     """Solve a job, and gather what its result needs."""
     with progress_bar(job.options.progress, len(job.curves)) as advance:
-        return Fits.of(job, *solve(job, advance))
+        fits = Fits.of(*solve_with_priors(job, advance))
+    if fits.model.ties:
+        from jaxfit.inference.derive import with_ties
+
+        return with_ties(fits)
+    return fits
 
 
 def _with_warning(result: FitResult) -> FitResult:
@@ -259,8 +264,8 @@ def fit_linear_quietly(design: Any, y: Any, sigma: Any = None, **options: Any) -
         raise ValueError(_MODEL_ONLY["dim"])
     if isinstance(design, tuple):
         design = list(design)  # its rows, and not several predictors
-    if options.get("link") is None:
-        options["link"] = CANONICAL_LINKS.get(options.get("family") or "gaussian")
+    if options.get("link") is None and options.get("family") in [*FAMILIES]:
+        options["link"] = FAMILIES[options["family"]].canonical_link
     job = make_job(_design_model(names), design, y, sigma, Options.read(options), matrices=True)
     return FitResult(run(job))
 

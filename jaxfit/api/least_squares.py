@@ -23,10 +23,9 @@ from jaxfit.batch.strategy import solve
 from jaxfit.data.labels import Labels
 from jaxfit.data.units import check_alike
 from jaxfit.models.base import Model
-from jaxfit.noise.robust import Robust
 from jaxfit.options import Options
 from jaxfit.solver.points import Chunk, load
-from jaxfit.solver.problem import Problem, Setup, Squares
+from jaxfit.solver.problem import Problem, Setup
 from jaxfit.status import Status, warn_of_failures
 
 _DEFAULT_TOLERANCE = 1e-8
@@ -171,19 +170,19 @@ class _Linearize(NamedTuple):
 
     @property
     def demands(self) -> Demands:
-        return demands_of(self.setup, len(self.setup.free))
+        return demands_of(self.setup, len(self.setup.parameters.free))
 
     def __call__(
         self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
     ) -> tuple[tuple[Array, Array, Array], None]:
-        objective, params = self.setup.objective, chunk.inputs["start"][: len(self.setup.free)]
-        plain = Setup(function, Squares(), self.setup.free, qr=True)
+        noise: Any = self.setup.objective
+        free, values = self.setup.parameters.free, chunk.inputs["start"]
+        params, own = values[: len(free)], values[len(free) :]
+        plain = self.setup.least_squares(free, qr=True)._replace(function=function)
         points = load(chunk, plain.objective, tiling)[0]
         rows = Problem(plain, tiling, constants, points, chunk.length.max(), params).rows(params)
         fun, jac = -rows[:, -1], rows[:, :-1]
-        slope = curvature = jnp.ones_like(fun)
-        if isinstance(objective, Robust):
-            _, slope, curvature = objective.shape(fun, chunk.inputs["start"][-1])
+        slope, curvature = noise.loss_weights(fun, own)
         root = jax.lax.sqrt(jnp.maximum(curvature, jnp.finfo(fun.dtype).eps))
         return (fun, jac * root[:, None], (jac * (slope * fun)[:, None]).sum(0)), None
 

@@ -10,11 +10,10 @@ from jaxfit.api.arguments import image_shape, read_columns
 from jaxfit.api.constraints import (
     Named,
     group_labels,
-    per_curve,
     plain_parameters,
     plain_value,
     read_parameters,
-    tightest,
+    tabulate,
 )
 from jaxfit.batch.job import Job
 from jaxfit.batch.source import Source, source_for
@@ -24,80 +23,68 @@ from jaxfit.data.labels import Labels
 from jaxfit.data.units import ONE, Y
 from jaxfit.models.base import Model, as_model
 from jaxfit.models.complex import Predictors, in_parts
-from jaxfit.noise.choice import choose_objective, refuse_shares, with_shape, within_domain
-from jaxfit.noise.errors_in_x import Scatter
+from jaxfit.models.ties import tie
+from jaxfit.noise import choose_noise
+from jaxfit.noise.base import Noise
+from jaxfit.noise.gaussian import check_covariance
 from jaxfit.options import Options
-from jaxfit.solver.problem import Setup, Squares
-
-MOST_CORRELATED_POINTS = 10_000
+from jaxfit.parameters import Parameters
+from jaxfit.solver.problem import Setup
 
 
 def make_job(
     function: Any, x: Any, y: Any, sigma: Any, options: Options, matrices: bool = False
 ) -> Job:
     """Check a call. With ``matrices``, x has a row of numbers for each point."""
-    model = as_model(function, options.p0)
-    objective, absolute = choose_objective(options, sigma is not None)
-    named = read_parameters(within_domain(model, objective), objective.nuisance, options)
+    model = read_model(function, options)
+    noise = choose_noise(options, sigma is not None)
+    named = read_parameters(model, noise, options)
     columns, named, form = _read_call(model, x, y, sigma, named, options, matrices)
-    curves = read_curves(columns, form, matrices)
+    curves = noise.checked(read_curves(columns, form, matrices))
     if options.y_cov is not None:
-        _check_covariance(columns["y_cov"], curves)
-    refuse_shares(curves, objective)
+        check_covariance(columns["y_cov"], curves)
     source = _source(model, columns["x"], curves, precision(options), matrices)
-    if not source.x64:
-        _check_float32(curves)
-    if options.x_sigma is not None and (source.point != () or not source.pointwise):
-        raise ValueError("x_sigma needs a pointwise model of a single predictor, given to `fit`.")
+    _check_source(source, curves, options)
     if options.x_sigma is not None:
-        objective = with_shape(objective, source)
-    if options.y_cov is not None and not source.pointwise and not curves.present().all():
-        raise ValueError(
-            "y_cov cannot be combined with missing points in a model that is not pointwise."
-        )
+        noise = noise.for_model(source.straight)
 
-    names = (*model.names, *objective.nuisance)
-    values = {**named.p0, **named.fixed}
     if options.loss != "linear":
-        values["loss_scale"] = _loss_scale(options, form, sigma is not None)
-    start = per_curve("p0 or fixed", values, names, curves.shape)
-    low, high = (per_curve("bounds", side, names, curves.shape) for side in (named.low, named.high))
-    if isinstance(objective, Scatter):
-        start, low, high = (
-            np.vstack([a[:-1], np.maximum(a[-1], 0) ** 2]) for a in (start, low, high)
-        )
-        low[-1] = np.fmax(low[-1], 0)
+        scale = _loss_scale(options, form, sigma is not None)
+        named = named._replace(fixed=named.fixed | {"loss_scale": scale})
     groups = None
-    if named.shared:
+    if named.parameters.shared:
         groups = group_labels(form.labels.per_curve("groups", options.groups), curves.shape)
-        shared = named.free[-named.shared :]
-        low, high = tightest(low, shared, groups, np.fmax), tightest(high, shared, groups, np.fmin)
+    parameters, inputs = tabulate(named, curves.shape, groups)
+    start, low, high = inputs.pop("start"), inputs.pop("low"), inputs.pop("high")
+
     longest = 1 if source.pointwise else max(curves.lengths.max(initial=0), 1)
-    setup = make_setup(source, int(longest), objective, absolute, named, options)
-    return Job(source, curves, names, setup, start, low, high, groups, absolute, options)
+    setup = make_setup(source, int(longest), noise, parameters, options)
+    return Job(source, curves, setup, start, low, high, groups, options, inputs)
+
+
+def read_model(function: Any, options: Options) -> Model:
+    """The model that was given, with its ties."""
+    model = as_model(function, options.p0)
+    return tie(model, options.tied) if options.tied else model
 
 
 def make_setup(
-    source: Source, length: int, objective: Squares, absolute: bool, named: Named, options: Options
+    source: Source, length: int, noise: Noise, parameters: Parameters, options: Options
 ) -> Setup:
-    model, clip = source.model, options.clip
-    function = source.for_length(length)[0]
-    linear = objective.quadratic and function.is_linear(named.free, len(model.names))
+    """What to compile for. A model that is not pointwise is examined at this ``length``."""
+    clip, function = options.clip, source.for_length(length)[0]
+    linear = noise.quadratic and not parameters.log_priors
+    linear = linear and function.is_linear(parameters.free, parameters.n_model)
     return Setup(
         function=None,
-        objective=objective,
-        free=named.free,
-        shared=named.shared,
+        objective=noise,
+        parameters=replace(parameters, logarithmic=(), signed=()) if linear else parameters,
         linear=linear,
         damped=options.method == "lm",
-        trusted=model.built_in,
+        trusted=source.model.built_in,
         clip=bool(clip),
-        robust_clip=bool(clip) and (clip.scale == "robust" or not absolute),
+        robust_clip=bool(clip) and (clip.scale == "robust" or not noise.absolute),
         readmit=bool(clip) and clip.readmit,
-        logarithmic=() if linear else model.indices(model.logarithmic),
-        signed=() if linear or named.p0 or named.shared else model.indices(model.signed),
-        scales=model.indices(model.scales),
-        limits=model.own_limits(),
     )
 
 
@@ -149,16 +136,16 @@ def _loss_scale(options: Options, form: Form, weighted: bool) -> Any:
     return scale
 
 
-def _check_covariance(matrix: Any, curves: Curves) -> None:
-    size = curves.columns["y"].shape[-1]
-    if not curves.dense or getattr(matrix, "shape", ())[-2:] != (size, size):
-        raise ValueError("y_cov must be shaped (..., N, N), for curves of one length N.")
-    if size > MOST_CORRELATED_POINTS:
-        raise ValueError(f"y_cov has {size} points, over the limit of {MOST_CORRELATED_POINTS}.")
-    matrix = np.asarray(matrix)
-    spread = np.sqrt(np.abs(np.diagonal(matrix, axis1=-2, axis2=-1)))
-    if (np.abs(matrix - matrix.mT) > 1e-6 * spread[..., None] * spread[..., None, :]).any():
-        raise ValueError("y_cov must be symmetric.")
+def _check_source(source: Source, curves: Curves, options: Options) -> None:
+    """Refuse what this kind of model, or its precision, cannot do."""
+    if not source.x64:
+        _check_float32(curves)
+    if options.x_sigma is not None and (source.point != () or not source.pointwise):
+        raise ValueError("x_sigma needs a pointwise model of a single predictor, given to `fit`.")
+    if options.y_cov is not None and not source.pointwise and not curves.present().all():
+        raise ValueError(
+            "y_cov cannot be combined with missing points in a model that is not pointwise."
+        )
 
 
 def _check_float32(curves: Curves) -> None:

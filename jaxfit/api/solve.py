@@ -1,14 +1,15 @@
 """``solve``: the same solver with JAX arrays in and out, for ``jit``, ``vmap`` and ``grad``."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import read_columns
 from jaxfit.api.constraints import Named, is_traced, plain_parameters, read_parameters
@@ -17,44 +18,64 @@ from jaxfit.batch.source import source_for
 from jaxfit.data.arrays import Ragged, numeric
 from jaxfit.data.grids import grid_axes
 from jaxfit.models.base import Model, as_model
-from jaxfit.noise.choice import choose_objective
-from jaxfit.options import Options
+from jaxfit.noise import choose_noise
+from jaxfit.options import Clip, Options, checks_keywords
 from jaxfit.solver.implicit import solve_chunk
 from jaxfit.solver.points import Chunk
-from jaxfit.solver.problem import Squares
 from jaxfit.status import Status
 
-_OPTIONS = (
-    "bounds",
-    "fixed",
-    "clip",
-    "where",
-    "absolute_sigma",
-    "method",
-    "tol",
-    "max_iter",
-    "dtype",
-)
+_TAKEN = "p0 bounds fixed clip where absolute_sigma method tol max_iter dtype".split()  # noqa: SIM905
+_REFUSED = {
+    option.name: f"solve does not take {option.name}. Its options are {', '.join(_TAKEN)}."
+    for option in fields(Options)
+    if option.name not in _TAKEN
+}
 
 
 class Solved(NamedTuple):
     """A pytree of JAX arrays in the batch's shape. The fields mean what a ``FitResult``'s do."""
 
     params: dict[str, Array]
+    """The estimates, by name."""
     stderr: dict[str, Array]
-    cov: Array  # in the order of the model's signature
+    """Their standard errors."""
+    cov: Array
+    """``(..., P, P)``, in the order of the model's signature."""
     chi2: Array
+    """Σ (residual/sigma)²."""
     at_bound: dict[str, Array]
+    """By name, whether the parameter ended on a bound."""
     dof: Array
+    """The points less the free parameters."""
     n_points: Array
+    """The points in the final fit."""
     iterations: Array
+    """The solver's steps."""
     used: Array
+    """``(..., N)``: whether each point entered the final fit."""
     status: Array
+    """The codes of ``Status``."""
     ok: Array
+    """Whether the fit converged."""
 
 
+@checks_keywords(_REFUSED)
 def solve(
-    model: Callable, x: Any, y: Any, sigma: Any = None, *, p0: Any = None, **options: Any
+    model: Callable | str,
+    x: Any,
+    y: ArrayLike,
+    sigma: ArrayLike | None = None,
+    *,
+    p0: Mapping[str, ArrayLike] | Sequence[ArrayLike] | float | None = None,
+    bounds: Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None = None,
+    fixed: Mapping[str, ArrayLike] | None = None,
+    clip: float | Clip | None = None,
+    where: ArrayLike | None = None,
+    absolute_sigma: bool | None = None,
+    method: Literal["lm", "gauss-newton"] = "lm",
+    tol: float = Options.tol,
+    max_iter: int = Options.max_iter,
+    dtype: Literal["float64", "float32"] = "float64",
 ) -> Solved:
     """Weighted least squares as a differentiable JAX function.
 
@@ -64,11 +85,17 @@ def solve(
 
     Parameters
     ----------
-    model, x, y, sigma, p0
-        As for ``fit``. Curves are of one length: pad with NaN.
-    **options
-        ``bounds``, ``fixed``, ``clip``, ``where``, ``absolute_sigma``, ``method``, ``tol``,
-        ``max_iter`` and ``dtype``, as for ``fit``.
+    model, x, y, sigma
+        As for ``fit``, with ``y`` shaped ``(..., N)``. Curves are of one length: pad with NaN.
+    p0, bounds, fixed, clip, where, absolute_sigma, method, tol, max_iter
+        As for ``fit``.
+    dtype
+        The precision. For float64, JAX's own ``jax_enable_x64`` must be on.
+
+    Returns
+    -------
+    Solved
+        JAX arrays in the shape of the batch.
 
     Examples
     --------
@@ -78,18 +105,20 @@ def solve(
     ...     print(jax.grad(slope)(jnp.array([1.1, 1.9])))
     [0.2 0.4]
     """
-    checked = Options.read({**options, "p0": p0})
-    for name in options.keys() - {*_OPTIONS}:
-        raise ValueError(f"solve does not take {name}. Its options are {', '.join(_OPTIONS)}.")
+    given = locals()
+    return _solve(model, x, y, sigma, Options.read({name: given[name] for name in _TAKEN}))
+
+
+def _solve(model: Callable | str, x: Any, y: Any, sigma: Any, checked: Options) -> Solved:
     dtype = precision(checked)
     if dtype == jnp.float64 and not jax.enable_x64.value:
         raise ValueError(
             "solve follows JAX's precision, which is float32 here. Call jax.config.update("
             '"jax_enable_x64", True) first, or pass dtype="float32".'
         )
-    described = as_model(model, p0)
-    named = read_parameters(described, (), checked)
-    absolute = choose_objective(checked, sigma is not None)[1]
+    described = as_model(model, checked.p0)
+    noise = choose_noise(checked, sigma is not None)
+    named = read_parameters(described, noise, checked)
     x, y, sigma, where, named = _plain(described, x, y, sigma, named, checked)
     *batch, size = jnp.shape(y := jnp.asarray(y, dtype))
 
@@ -105,9 +134,7 @@ def solve(
     columns |= {name: lanes(value, size) for name, value in given.items() if value is not None}
     source = source_for(described, [()] * len(x) if isinstance(x, tuple) else (), dtype)
     function, constants = source.for_length(size)
-    setup = make_setup(source, size, Squares(), absolute, named, checked)._replace(
-        function=function
-    )
+    setup = make_setup(source, size, noise, named.parameters, checked)._replace(function=function)
 
     known = {**named.p0, **named.fixed}
     guess = source.guess if known.keys() < {*described.names} else None
@@ -116,9 +143,9 @@ def solve(
     }
     inputs = {"start": per_curve(known), "low": per_curve(named.low), "high": per_curve(named.high)}
     chunk = Chunk(columns, jnp.full(prod(batch), size, jnp.int32), inputs)
-    settings = checked.settings(dtype, absolute)
+    settings = checked.settings(dtype, noise.absolute)
     solution, values, cov, used = solve_chunk(
-        setup, guess, absolute, constants, settings, chunk, per_curve(defaults)
+        setup, guess, constants, settings, chunk, per_curve(defaults)
     )
 
     def shaped(array: Array) -> Array:
@@ -133,7 +160,9 @@ def solve(
     stderr = jnp.where(
         moves, jnp.sqrt(jnp.where(moves, variance, 1)), jnp.sqrt(lax.stop_gradient(variance))
     )
-    at_bound = jnp.zeros(values.shape, bool).at[jnp.array(setup.free)].set(solution.at_bound)
+    at_bound = (
+        jnp.zeros(values.shape, bool).at[jnp.array(setup.parameters.free)].set(solution.at_bound)
+    )
     status = shaped(solution.status)
     return Solved(
         by_name(values),

@@ -15,7 +15,6 @@ from jaxfit.batch.job import Job, subset
 from jaxfit.batch.starts import agreed, least_squares_start, with_solution
 from jaxfit.data.arrays import offsets_of
 from jaxfit.data.curves import Curves
-from jaxfit.noise.errors_in_x import Orthogonal, Scatter
 from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
 
@@ -29,11 +28,11 @@ _RIVAL = 50.0  # how much worse a minimum can be and still show that there may b
 
 def has_errors_in_x(job: Job) -> bool:
     """Whether the job has them, and is not a profile's refit that should stay on its branch."""
-    if "x_sigma" not in job.curves.columns or not isinstance(_measure(job), Orthogonal | Scatter):
+    parameters = job.parameters
+    if "x_sigma" not in job.curves.columns or parameters.constraint:
         return False
-    refit = not job.missing and (job.low == job.high)[list(job.setup.free)].any(0).all()
-    fits_model = min(job.setup.free) < len(job.source.model.names)
-    return fits_model and not refit
+    refit = not job.missing and (job.low == job.high)[list(parameters.free)].any(0).all()
+    return bool(parameters.free_in_model) and not refit
 
 
 def ambiguous(job: Job, solution: Solution) -> np.ndarray:
@@ -42,7 +41,7 @@ def ambiguous(job: Job, solution: Solution) -> np.ndarray:
     errors = sample.largest(sample.columns["x_sigma"])
     with np.errstate(all="ignore"):
         room = _SLIGHT * spread
-        if not _measure(job).straight:  # it may turn between any two of its points
+        if not job.source.straight:  # it may turn between any two of its points
             room = np.minimum(room, spread / (2 * solution.n_points))
         good = solution.chi2 < solution.dispersion * (solution.dof + 5 * np.sqrt(2 * solution.dof))
     settled = good & (errors < room) & (solution.status == Status.CONVERGED)
@@ -67,7 +66,7 @@ def starts(
     else:
         found = _refits(job, rows, np.stack([first, latest] * (_STARTS // 2)), round_, qr)
     found[:, count:] = first[count:]
-    if count in job.setup.free:  # an intrinsic scatter can have a minimum at zero, and another
+    if count in job.parameters.free:  # an intrinsic scatter can have a minimum at zero, and another
         found[np.arange(_STARTS) % 4 < 2, count] = 0
     return agreed(replace(job, groups=subset(job.groups, rows)), found)
 
@@ -79,7 +78,7 @@ def _refits(job: Job, rows: np.ndarray, begin: np.ndarray, round_: int, qr: bool
         copies = job.take(np.tile(rows[part], _STARTS))
         sample, copy = _Sample(copies.curves), np.repeat(np.arange(_STARTS), len(rows[part]))
         with np.errstate(all="ignore"):
-            if round_ == 0 and _measure(job).straight:
+            if round_ == 0 and job.source.straight:
                 columns = sample.tilted(copy)
             else:
                 columns = sample.redrawn(copy, [job.options.seed, round_])
@@ -98,19 +97,13 @@ def _hops(job: Job, latest: np.ndarray, best: Solution, round_: int) -> np.ndarr
     root = (axes * np.sqrt(np.abs(variances))[:, None]) @ axes.mT * errors[:, :, None]
     draws = np.random.default_rng([job.options.seed, round_]).normal(size=(_STARTS, cov.shape[1]))
     moves = (root @ (draws.T * np.geomspace(1, 16, _STARTS))).T
-    found, free = np.stack([latest] * _STARTS), list(job.setup.free)
+    found, free = np.stack([latest] * _STARTS), list(job.parameters.free)
     values = found[:, free]
-    positive = np.isin(free, (*job.setup.logarithmic, *job.setup.signed))[:, None] & (values != 0)
+    positive = np.isin(free, job.parameters.by_factors)[:, None] & (values != 0)
     with np.errstate(all="ignore"):
         by_factors = values * np.exp(np.clip(moves / values, -3, 3))
     found[:, free] = np.where(positive, by_factors, values + moves)
     return found
-
-
-def _measure(job: Job) -> Any:
-    """The objective that measures the misfits, under any robust loss."""
-    objective = job.setup.objective
-    return objective.inner if "loss_scale" in objective.nuisance else objective  # type: ignore
 
 
 class _Sample:

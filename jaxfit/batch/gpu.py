@@ -16,7 +16,7 @@ from jaxfit._backend.programs import Demands, Kernel, Layout, Program
 from jaxfit._backend.sums import Tiling
 from jaxfit.batch import resident
 from jaxfit.batch.buffers import Outputs
-from jaxfit.batch.packing import EMPTY, LONG, all_equal, by_width, merged
+from jaxfit.batch.packing import EMPTY, LONG, all_equal, by_width, length_classes, merged
 from jaxfit.batch.resident import Batch, Lanes, Part
 from jaxfit.batch.source import Source
 from jaxfit.data.arrays import spans
@@ -147,7 +147,7 @@ class _Run:
         length = int(curves.lengths[0])
         if all_equal(curves.lengths) and length * len(curves) > _LEAST:
             return {int(rung(length)) if length > LONG else length: len(curves)}
-        return curves.classes
+        return length_classes(curves)
 
     @cached_property
     def _rooms(self) -> dict[int, int]:

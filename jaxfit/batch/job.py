@@ -1,7 +1,7 @@
 """A checked request to fit a batch, and one attempt at it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,7 +18,9 @@ from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import Source
 from jaxfit.data.arrays import offsets_of, spans
 from jaxfit.data.curves import Curves
+from jaxfit.noise.base import Noise
 from jaxfit.options import Options
+from jaxfit.parameters import Parameters
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.fit import fit_chunk
 from jaxfit.solver.guess import Guess, find_starts
@@ -55,21 +57,34 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """``start``, ``low`` and ``high`` are ``(len(names), curves)``, with NaN where not given.
+    """The curves, and all that is needed to fit them.
 
-    They hold an intrinsic scatter as a variance, and a fixed parameter's value in ``start``.
+    ``start``, ``low`` and ``high`` are ``(all parameters, curves)``, with NaN where none is given,
+    and with the values that the solver holds: see ``jaxfit.parameters``.
     """
 
     source: Source
     curves: Curves
-    names: tuple[str, ...]  # the model's parameters, then the objective's own
     setup: Setup
     start: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    groups: np.ndarray | None  # a label per curve, in a global fit
-    absolute: bool
+    groups: np.ndarray | None  # a label for each curve, in a global fit
     options: Options
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # further ones, (..., curves)
+    constraint_constants: Sequence = ()
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.setup.parameters
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.parameters.names
+
+    @property
+    def noise(self) -> Noise:
+        return self.setup.objective  # type: ignore[return-value]
 
     @cached_property
     def missing(self) -> list[int]:
@@ -77,7 +92,20 @@ class Job:
         model = self.source.model
         values = self.start if self.start.strides[-1] else self.start[:, :1]
         absent = np.isnan(values[: len(model.names)]).any(1).nonzero()[0].tolist()
-        return [i for i in absent if i in self.setup.free or model.names[i] in model.anchored]
+        return [i for i in absent if i in self.parameters.free or model.names[i] in model.anchored]
+
+    @property
+    def prior_centres(self) -> np.ndarray:
+        """``(all parameters, curves)``: the median of each prior before its bounds, or NaN."""
+        if not self.parameters.priors:
+            return np.broadcast_to(np.nan, self.start.shape)
+        parameters, mean = self.parameters, self.inputs["prior_mean"]
+        with np.errstate(over="ignore"):
+            centre = np.where(parameters.mask(parameters.log_priors), np.exp(mean), mean)
+            return np.where(parameters.mask(parameters.squared), centre**2, centre)
+
+    def with_parameters(self, parameters: Parameters) -> "Job":
+        return replace(self, setup=self.setup._replace(parameters=parameters))
 
     def take(self, index: np.ndarray) -> "Job":
         """The job for some of the curves, which may repeat, in the shape of ``index``."""
@@ -89,6 +117,7 @@ class Job:
             low=self.low[:, rows],
             high=self.high[:, rows],
             groups=None if self.groups is None else self.groups[rows],
+            inputs={name: _for_curves(values, rows) for name, values in self.inputs.items()},
         )
 
     @classmethod
@@ -100,6 +129,7 @@ class Job:
             low=np.hstack([job.low for job in jobs]),
             high=np.hstack([job.high for job in jobs]),
             groups=join_labels([job.groups for job in jobs]),
+            inputs={name: np.hstack([job.inputs[name] for job in jobs]) for name in jobs[0].inputs},
         )
 
     def run(
@@ -112,10 +142,10 @@ class Job:
         progress: Callable[[int], Any] | None = None,
     ) -> tuple[Any, np.ndarray | None]:
         """Apply a kernel to the curves numbered ``rows``; ``start`` has a column for each."""
-        lengths, low, high = (
-            _for_curves(a, rows) for a in (self.curves.lengths, self.low, self.high)
-        )
-        per_curve = Chunk({}, lengths, {"start": start, "low": low, "high": high}, groups)
+        inputs = {**self.inputs, "low": self.low, "high": self.high}
+        inputs = {name: _for_curves(values, rows) for name, values in inputs.items()}
+        lengths = _for_curves(self.curves.lengths, rows)
+        per_curve = Chunk({}, lengths, inputs | {"start": start}, groups)
         return map_curves(kernel, self.source, self.curves, per_curve, common, rows, progress)
 
     def attempt(
@@ -134,12 +164,13 @@ class Job:
         again among their own kind. They retrace the same steps, so neighbours change no answer.
         """
         dtype = self.source.dtype
-        settings = self.options.settings(dtype, self.absolute)._replace(
+        settings = self.options.settings(dtype, self.noise.absolute)._replace(
             max_iter=np.int32(max_iter),
             cautious=np.bool_(cautious),
+            constraint_constants=tuple(self.constraint_constants),
             straggler_share=dtype.type(packing.straggler_share(start.shape[1])),
         )
-        kernel = Fit(self.setup._replace(qr=qr))
+        kernel = Fit(self.setup.with_absolute(False)._replace(qr=qr))
         (solution, prints), kept = self.run(kernel, start, settings, rows, groups, progress)
         if rows is None:
             self.curves.fingerprints.setdefault(dtype, prints)
@@ -179,7 +210,11 @@ def demands_of(setup: Setup, width: int) -> Demands:
     """The layout for a kernel that forms rows of ``width`` derivatives."""
     whole = not setup.objective.pointwise
     heavy, depth = setup.qr or width > WIDE, 1 + width // WIDE**2
-    return Demands(whole=whole, heavy=heavy, depth=depth, points_squared=whole, derivatives=width)
+    constraint = setup.parameters.constraint
+    alone = bool(constraint and constraint.function.calls_lapack)
+    return Demands(
+        whole=whole, heavy=heavy, depth=depth, points_squared=whole, alone=alone, derivatives=width
+    )
 
 
 class Fit(NamedTuple):
@@ -189,7 +224,7 @@ class Fit(NamedTuple):
 
     @property
     def demands(self) -> Demands:
-        return demands_of(self.setup, len(self.setup.free))
+        return demands_of(self.setup, len(self.setup.parameters.free))
 
     def __call__(
         self,
@@ -218,7 +253,7 @@ class Fingerprint(NamedTuple):
 
 
 class Start(NamedTuple):
-    """The model's guess. ``common`` is whether a coarse will do."""
+    """The model's guess. ``common`` is whether to score only its coarse grid."""
 
     setup: Setup
     guess: Guess
@@ -235,7 +270,12 @@ class Start(NamedTuple):
 
 
 def fingerprints(columns: dict[str, Any], length: Array) -> Array:
-    """``(C,)`` floats, for the first ``length`` rows of ``(N, C)`` or ``(N, D, C)`` columns."""
+    """``(C,)`` floats, for the first ``length`` rows of ``(N, C)`` or ``(N, D, C)`` columns.
+
+    Each changes if any of its curve's values does, or their order. It is the leading bits of
+    Σ mᵢ·bᵢ, where bᵢ is a value's bits and mᵢ an odd, scrambled number for its place. The
+    arithmetic is in wrapping integers, so every device and layout gives the same.
+    """
     real = np.finfo(columns["y"].dtype)
     word = np.dtype(f"uint{real.bits}").type
     half, golden = word(real.bits // 2), word(_GOLDEN >> (64 - real.bits) | 1)

@@ -14,7 +14,7 @@ from jaxfit._backend.programs import Demands, Function, Kernel, Layout
 from jaxfit._backend.sums import Tiling
 from jaxfit.batch import gpu
 from jaxfit.batch.buffers import Block, Outputs, Stage
-from jaxfit.batch.packing import deal, longest_of
+from jaxfit.batch.packing import deal, length_classes, longest_of
 from jaxfit.batch.source import Source
 from jaxfit.data.curves import Curves
 from jaxfit.solver.points import Chunk
@@ -69,7 +69,7 @@ def map_curves(
         share(work, [blocks], workers)
 
     workers = devices.cores()
-    for layout, slots in deal(lengths, per_curve.labels, curves.classes, demands):
+    for layout, slots in deal(lengths, per_curve.labels, length_classes(curves), demands):
         run_layout(layout, _blocks(slots, layout, workers))
     return outputs.unpack(outputs.table), outputs.points
 
@@ -98,10 +98,10 @@ class Evaluate(NamedTuple):
 def per_point(
     source: Source,
     curves: Curves,
-    values: np.ndarray,
+    values: np.ndarray | dict[str, np.ndarray],
     kernel: Kernel = Evaluate(),  # noqa: B008
 ) -> np.ndarray:
-    """A kernel's flat output for each point, given ``(rows, curves)`` values as ``chunk.start``.
+    """A kernel's flat output for each point, given the parameters' values or all of its inputs.
 
     By default that is the model's value. A model that is not pointwise sees only the points that
     are present, as it did in the fit, and has NaN at the others.
@@ -112,7 +112,7 @@ def per_point(
         found = np.full(len(present), np.nan)
         found[present] = per_point(source, curves.only(present), values, kernel)
         return found
-    chunk = Chunk({}, curves.lengths, {"start": values})
+    chunk = Chunk({}, curves.lengths, values if isinstance(values, dict) else {"start": values})
     points = map_curves(kernel, source, curves, chunk)[1]
     assert points is not None
     return points

@@ -10,6 +10,7 @@ from jaxfit._backend import devices
 from jaxfit._backend.programs import Demands, Layout
 from jaxfit._backend.sums import LANES, NATIVE, Tiling
 from jaxfit.data.arrays import offsets_of, spans
+from jaxfit.data.curves import Curves
 
 _LADDER = np.array([24, 48, 72, *(128 << np.arange(40))])  # the widths
 SMALL_GROUP = 32  # groups up to this size share one program
@@ -27,12 +28,16 @@ def straggler_share(count: int) -> float:
     return 1 / 16 if count > 8 * LANES else 0
 
 
-def length_classes(lengths: np.ndarray) -> dict[int, int]:
+def length_classes(curves: Curves) -> dict[int, int]:
     """The few widths that a batch is padded to, from the widest, and how many curves each takes."""
+    if curves.widths:
+        return curves.widths
+    lengths = curves.lengths
     steps = _LADDER.searchsorted(lengths[:1] if all_equal(lengths) else lengths)
     counts = np.bincount(steps) * (len(lengths) // len(steps))
     widths = {int(_LADDER[step]): int(counts[step]) for step in counts.nonzero()[0]}
-    return merged(widths, apart=LONG)
+    curves.widths.update(merged(widths, apart=LONG))
+    return curves.widths
 
 
 def merged(counts: dict[int, int], cells: int = 1, apart: int = 0) -> dict[int, int]:

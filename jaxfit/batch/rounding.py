@@ -31,7 +31,7 @@ def check_rounding(job: Job, solution: Solution, start: np.ndarray) -> None:
     fitted = np.flatnonzero(solution.status == Status.CONVERGED)
     for curve in np.unique(_spread(fitted, _CURVES)):
         values = np.array(start[:, curve])
-        values[list(job.setup.free)] = solution.params[:, curve]
+        values[list(job.parameters.free)] = solution.params[:, curve]
         if found := _worst_shift(job, solution, curve, values[: len(model.names)], narrow):
             raise ValueError(
                 f"The model {model.name} uses a float32 value, whose rounding can move {found[0]} "
@@ -58,18 +58,18 @@ def _worst_shift(
     if _rms(change) <= _HARMLESS * (value.std() or _rms(value)):
         return None
 
-    own = [i for i, index in enumerate(job.setup.free) if index < len(values)]
+    own = [i for i, index in enumerate(job.parameters.free) if index < len(values)]
     weight = 1 / columns.get("sigma", np.ones(len(points)))
-    slopes, change = slopes[:, np.take(job.setup.free, own)] * weight[:, None], change * weight
+    slopes, change = slopes[:, np.take(job.parameters.free, own)] * weight[:, None], change * weight
     sizes = np.maximum(np.linalg.norm(slopes, axis=0), np.finfo(float).tiny)
     shift = np.linalg.lstsq(slopes / sizes, change)[0] / sizes
     with np.errstate(all="ignore"):
         errors = np.nan_to_num(np.abs(shift) / np.sqrt(solution.cov[own, own, curve]))
         # Rounding that no parameter absorbs is in the residuals, and so in errors taken from them.
         seen = _rms(change - slopes @ shift) / np.sqrt(solution.dispersion[curve])
-    if errors.max(initial=0) <= max(1, 0 if job.absolute else _CHANCE * seen):
+    if errors.max(initial=0) <= max(1, 0 if job.noise.absolute else _CHANCE * seen):
         return None
-    return job.names[job.setup.free[own[errors.argmax()]]], errors.max()
+    return job.names[job.parameters.free[own[errors.argmax()]]], errors.max()
 
 
 def _spread(index: np.ndarray, count: int) -> np.ndarray:

@@ -47,6 +47,11 @@ class Source:
         return self._point is not None
 
     @cached_property
+    def straight(self) -> bool:
+        """Whether a pointwise model is a line in x."""
+        return self.for_length(1)[0].is_linear_in_x(len(self.model.names))
+
+    @cached_property
     def guess(self) -> Guess | None:
         guess = self.model.starter()
         if guess is None or not self.model.users_guess:

@@ -6,30 +6,33 @@ import numpy as np
 
 from jaxfit.batch.job import Job, Start
 from jaxfit.data.curves import compact
-from jaxfit.noise.glm import Family, Working
 from jaxfit.solver.covariance import Solution
-from jaxfit.solver.problem import Squares
 
 _ROUGH_ITERATIONS = 20  # of a fit that serves only as a start
 
 
 def first_starts(job: Job, coarse: bool = False) -> np.ndarray:
-    """``(starts, parameters, curves)``, the most promising first. A ``coarse`` gives just one."""
+    """``(starts, parameters, curves)``, the most promising first. If ``coarse``, just one."""
     setup, starts = job.setup, job.start[None]
     if not job.missing:
         return agreed(job, starts)
 
     if guessing(job):
         starts = guessed(job, job.start, coarse=coarse)
-        if setup.shared:
+        if job.parameters.shared:
             # Once the shared parameters have one value, the others can be guessed to suit it.
-            shared = np.isin(np.arange(len(job.start)), setup.free[-setup.shared :])[:, None]
+            shared = job.parameters.mask(job.parameters.shared)
             starts = guessed(job, np.where(shared, agreed(job, starts[:1])[0], job.start))
     elif not setup.linear and _is_linear(job):
         starts = _completed(job, least_squares_start(job, job.start)[None], job.start)
     else:
         given = job.start if job.start.strides[-1] else job.start[:, :1]
         starts = np.broadcast_to(_completed(job, given, given), starts.shape)
+    if job.parameters.priors and not setup.linear:
+        # The priors' centres are the first start of a model with no guess, and else the last.
+        centres = np.where(np.isnan(job.start), job.prior_centres, job.start)
+        centred = np.where(np.isnan(centres), starts[0], centres)[None]
+        starts = np.concatenate([starts, centred] if guessing(job) else [centred, starts])
     return agreed(job, starts)
 
 
@@ -47,13 +50,14 @@ def guessing(job: Job) -> Start | None:
     """The kernel that runs the model's guess, if it has one and the job needs it."""
     guess = job.source.guess if job.missing else None
     if guess and ({*guess.anchors} & {*job.missing} or not job.setup.linear):
-        return Start(job.setup._replace(shared=0), guess)
+        parameters = replace(job.parameters, n_shared=0, priors=(), log_priors=(), constraint=None)
+        return Start(job.setup.with_absolute(False)._replace(parameters=parameters), guess)
     return None
 
 
 def has_coarse_grid(job: Job) -> bool:
     """Whether to begin with a few nodes of the guess, so that easy curves skip the rest."""
-    simple = job.groups is None and not job.setup.clip
+    simple = job.groups is None and not job.setup.clip and not job.parameters.priors
     return simple and job.source.model.coarse > 0 and guessing(job) is not None
 
 
@@ -61,13 +65,13 @@ def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) ->
     """Further starts around ``start``. All curves get the same draws, so none affects another."""
     from scipy.special import ndtri
 
-    free = [i for i in job.setup.free if i < len(job.source.model.names)]
+    free = list(job.parameters.free_in_model)
     random = np.random.default_rng(job.options.seed)
     # A Latin hypercube: each parameter's draws cover its whole range.
     strata = random.permuted(np.tile(np.arange(count), (len(free), 1)), axis=1).T
     draws = (strata + random.uniform(size=strata.shape))[:, :, None] / count
     centre, low, high = start[free], job.low[free], job.high[free]
-    positive = np.isin(free, job.setup.logarithmic)[:, None]
+    positive = np.isin(free, job.parameters.logarithmic)[:, None]
     inside = (centre >= best.x_min) & (centre <= best.x_max) & ~positive
     starts = []
     with np.errstate(all="ignore"):
@@ -93,17 +97,19 @@ def nearly_settled(job: Job, start: np.ndarray, max_iter: int) -> np.ndarray:
     size = np.bincount(job.groups).max()  # type: ignore[arg-type]
     rough = replace(job, options=replace(job.options, tol=0.01 * size**0.5))
     start = with_solution(job, start, rough.attempt(start, max_iter, groups=job.groups).solution)
-    own = job.setup.free[: -job.setup.shared]
+    own = job.parameters.unshared
     if not own:
         return start
     options = replace(job.options, tol=job.options.tol / size**0.5)
-    apart = replace(job, setup=job.setup._replace(free=own, shared=0), groups=None, options=options)
+    apart = replace(
+        job.with_parameters(job.parameters.with_free(own)), groups=None, options=options
+    )
     return with_solution(apart, start, apart.attempt(start, max_iter).solution)
 
 
 def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray:
     """``start`` with the free parameters at their fitted values, where they have any."""
-    values, free = np.array(start), list(job.setup.free)
+    values, free = np.array(start), list(job.parameters.free)
     values[free] = np.where(np.isnan(solution.params), values[free], solution.params)
     return values
 
@@ -119,20 +125,22 @@ def _completed(job: Job, starts: np.ndarray, given: np.ndarray) -> np.ndarray:
 
 
 def _is_linear(job: Job) -> bool:
-    count = len(job.source.model.names)
     function = job.source.for_length(max(int(job.curves.lengths.max()), 1))[0]
-    free = tuple(i for i in job.setup.free if i < count)
-    return bool(free) and function.is_linear(free, count)
+    free = job.parameters.free_in_model
+    return bool(free) and function.is_linear(free, job.parameters.n_model)
 
 
 def least_squares_start(job: Job, start: np.ndarray, qr: bool = False) -> np.ndarray:
     """``start`` moved to the least-squares solution, for a job with another objective."""
-    count, objective = len(job.source.model.names), job.setup.objective
-    free = tuple(i for i in job.setup.free if i < count)
-    plain = Working(objective) if isinstance(objective, Family) else Squares()
-    linear = _is_linear(job)
-    setup = job.setup._replace(objective=plain, free=free, shared=0, linear=linear, clip=False)
-    simple = replace(job, setup=setup, low=job.low[:count], high=job.high[:count])
+    count, free, linear = job.parameters.n_model, job.parameters.free_in_model, _is_linear(job)
+    parameters = replace(job.parameters.bare(free, count), limits=job.parameters.limits)
+    if not linear:
+        moved = {name: getattr(job.parameters, name) for name in ("logarithmic", "signed")}
+        parameters = replace(parameters, **moved)
+    setup = job.setup._replace(
+        objective=job.noise.approximation, parameters=parameters, linear=linear, clip=False
+    )
+    simple = replace(job, setup=setup, low=job.low[:count], high=job.high[:count], inputs={})
     begin = np.array(start[:count])
     if linear:
         begin[list(free)] = 0
@@ -147,7 +155,7 @@ def agreed(job: Job, starts: np.ndarray) -> np.ndarray:
     starts, groups = np.array(starts), job.groups
     firsts = np.cumsum(np.bincount(groups)) - np.bincount(groups)
     for start in starts:
-        for index in job.setup.free[-job.setup.shared :]:
+        for index in job.parameters.shared:
             known = np.bincount(groups, ~np.isnan(start[index])).astype(int)
             middle = firsts + np.maximum(known - 1, 0) // 2
             start[index] = start[index][np.lexsort((start[index], groups))[middle[groups]]]

@@ -18,6 +18,7 @@ from jaxfit._backend import devices
 from jaxfit._backend.devices import share
 from jaxfit.batch import branches
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
+from jaxfit.batch.packing import length_classes
 from jaxfit.batch.resident import resident
 from jaxfit.batch.starts import (
     first_starts,
@@ -179,13 +180,11 @@ def _beats(job: Job, new: Solution, old: Solution, groups: np.ndarray | None) ->
 
 
 def _score(job: Job, solution: Solution) -> np.ndarray:
-    if getattr(job.setup.objective, "estimates_scale", False):
-        return solution.loss_scale  # costs at different scales cannot be compared
     if not job.setup.clip:
-        return solution.cost
+        return job.noise.score(solution)
     # A clipped point costs what it would have at the threshold.
     penalty = job.options.clip.k**2 * solution.n_clipped
-    if job.absolute:
+    if job.noise.absolute:
         return solution.cost + penalty
     return (
         solution.cost
@@ -196,10 +195,8 @@ def _score(job: Job, solution: Solution) -> np.ndarray:
 
 def _well_measured(job: Job, solution: Solution) -> np.ndarray:
     """Curves that leave no room for another minimum: a tight, unbounded fit of every point."""
-    setup = job.setup
-    shapes = [
-        i for i, index in enumerate(setup.free) if index in (*setup.logarithmic, *setup.scales)
-    ]
+    parameters = job.parameters
+    shapes = np.flatnonzero(np.isin(parameters.free, parameters.logarithmic + parameters.scales))
     with np.errstate(all="ignore"):
         # Where the model fits badly the errors mean little, so they are widened to match.
         excess = np.fmax(solution.chi2 / (solution.dof * solution.dispersion), 1)
@@ -238,6 +235,7 @@ def _one_empty_curve(job: Job) -> Job:
         start=blank,
         low=blank,
         high=blank,
+        inputs=dict.fromkeys(job.inputs, blank),
         groups=None if job.groups is None else np.zeros(1, int),
     )
 
@@ -251,7 +249,9 @@ def compile_ahead(job: Job) -> None:
     if machine.accelerated or devices.cores() == 1:  # on a GPU one curve has a program of its own
         return
     qr = len(job.curves) >= _CATALOG and bool(guess.guess.linear) and not job.setup.linear
-    key = hash((guess, job.source.for_length(1)[0], qr, *job.curves.columns, *job.curves.classes))
+    key = hash(
+        (guess, job.source.for_length(1)[0], qr, *job.curves.columns, *length_classes(job.curves))
+    )
     if key in _seen:
         return
     _seen.add(key)

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.batch.packing import length_classes
 from jaxfit.data.arrays import Ragged, each, is_complex, numeric, offsets_of, spans
 from jaxfit.data.labels import Labels
 from jaxfit.data.units import Units
@@ -102,10 +101,6 @@ class Curves:
         return self.ragged_offsets is None
 
     @cached_property
-    def classes(self) -> dict[int, int]:
-        return length_classes(self.lengths)
-
-    @cached_property
     def lengths(self) -> np.ndarray:
         if self.ragged_offsets is None:
             return _repeated(self.columns["y"].shape[1], len(self))
@@ -118,6 +113,11 @@ class Curves:
     @cached_property
     def fingerprints(self) -> dict[np.dtype, np.ndarray]:
         """Each curve's, by precision, as the first fit of the whole batch found them."""
+        return {}
+
+    @cached_property
+    def widths(self) -> dict[int, int]:
+        """The classes of length that ``batch.packing`` has put the curves in, once it has."""
         return {}
 
     def map(self, function: Callable) -> "Curves":

@@ -6,26 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxfit.batch.strategy import solve
-from jaxfit.inference.fits import (
-    Fits,
-    estimates_dispersion,
-    fits_scatter,
-    group_labels,
-    group_total,
-    has_solution,
-    in_split_group,
-    is_robust,
-)
+from jaxfit.inference.fits import Fits, group_labels, group_total, has_solution, in_split_group
 from jaxfit.inference.likelihood import information_criterion, nested_p_value
 from jaxfit.inference.refits import obstacle, settled
 from jaxfit.inference.tables import Record
-from jaxfit.inference.wording import describe_method
-from jaxfit.noise.errors_in_x import Scatter
-from jaxfit.noise.glm import Family
-from jaxfit.noise.robust import Robust
-from jaxfit.solver.problem import Squares
 
-_DATA = "y", "sigma", "trials", "x_sigma", "xy_corr"
+_OF_THE_MODEL = "x", "offset", "where"  # the columns in which two fits of the same data may differ
 
 
 class Comparison(Record):
@@ -49,7 +35,7 @@ class Comparison(Record):
 def compare_fits(a: Fits, b: Fits) -> Comparison:
     _check_alike(a, b)
     comparable = has_solution(a) & has_solution(b) & _same_points(a, b)
-    if is_robust(a):
+    if a.parameters.n_settings:
         a, b = _at_one_scale(a, b)
     if a.groups is not None or b.groups is not None:
         labels = _common_groups(a, b)
@@ -62,7 +48,7 @@ def compare_fits(a: Fits, b: Fits) -> Comparison:
         first, second = information_criterion(a, name), information_criterion(b, name)
         with np.errstate(invalid="ignore"):
             numbers |= {f"{name}_a": first, f"{name}_b": second, f"delta_{name}": second - first}
-    estimated = estimates_dispersion(a)
+    estimated = a.noise.estimates_dispersion
     numbers |= _test(a, b, numbers["delta_aic"], estimated)
     numbers = {name: np.where(comparable, values, np.nan) for name, values in numbers.items()}
     return Comparison(a, "F" if estimated else "likelihood ratio", numbers)
@@ -72,16 +58,15 @@ def _test(a: Fits, b: Fits, delta_aic: np.ndarray, estimated: bool) -> dict[str,
     added = (a.solution.dof - b.solution.dof).astype(float)
     extra, dof = abs(added), np.minimum(a.solution.dof, b.solution.dof)
     dispersion = np.where(added > 0, b.solution.dispersion, a.solution.dispersion)
-    # Only the full likelihood puts a cost with a scatter on the footing of one without.
-    if type(a.setup.objective) is not type(b.setup.objective) and not estimated:
+    if estimated:
+        fall = group_total(a, a.solution.data_cost) - group_total(b, b.solution.data_cost)
+    else:  # only the full likelihood puts a cost with a scatter on the footing of one without
         fall = 2 * added - delta_aic
-    else:
-        fall = group_total(a, a.solution.cost) - group_total(b, b.solution.cost)
     testable = (extra > 0) & (dispersion < np.inf)
     gain = np.where(testable, np.maximum(np.sign(added) * fall, 0), np.nan)
     p_value = nested_p_value(gain, extra, dispersion, dof, estimated)
     with np.errstate(all="ignore"):
-        if fits_scatter(a) != fits_scatter(b):
+        if len(a.parameters.free_in_noise) != len(b.parameters.free_in_noise):
             # No scatter is the edge of its range: half of the fits that lack one end there.
             fewer = np.where(extra > 1, nested_p_value(gain, extra - 1, dispersion, dof, False), 0)
             p_value = np.where(gain <= 0, 1, (p_value + fewer) / 2)
@@ -99,22 +84,15 @@ def _check_alike(a: Fits, b: Fits) -> None:
         )
     if a.keys is not None and b.keys is not None and not _same_keys(a.keys, b.keys):
         raise ValueError("compare needs the same curves in the same order, but the keys differ.")
-    if a.absolute != b.absolute or _noise_model(a) != _noise_model(b):
+    if (a.noise.absolute, a.noise.distribution) != (b.noise.absolute, b.noise.distribution):
         raise ValueError(
-            f"compare needs one noise model, but the fits use {describe_method(a)} and "
-            f"{describe_method(b)}."
+            f"compare needs one noise model, but the fits use {a.noise.description} and "
+            f"{b.noise.description}."
         )
 
 
 def _same_keys(a: Any, b: Any) -> bool:
     return a.equals(b) or repr(a.to_pydict()) == repr(b.to_pydict())  # NaN is a key too
-
-
-def _noise_model(fits: Fits) -> Any:
-    objective = fits.setup.objective
-    if isinstance(objective, Robust):
-        return objective.loss, type(objective.inner)
-    return Squares if type(objective) in (Family, Scatter) else type(objective)
 
 
 def _same_points(a: Fits, b: Fits) -> np.ndarray:
@@ -125,13 +103,13 @@ def _same_points(a: Fits, b: Fits) -> np.ndarray:
     if not np.array_equal(curves.lengths, other.lengths):
         raise ValueError("compare needs the same data, but the curves differ in length.")
     both, first, second = a.used_points & b.used_points, curves.flat(), other.flat()
-    for name in first.keys() | second.keys():
-        if name in _DATA and name in first and name in second:
-            differs = (both & (first[name] != second[name])).any()
+    for name in sorted({*first, *second} - {*_OF_THE_MODEL}):
+        if name not in first or name not in second:
+            differs = True
         elif name == "y_cov":
             differs = not np.array_equal(first[name], second[name], equal_nan=True)
         else:
-            differs = name in _DATA
+            differs = bool((both & (first[name] != second[name])).any())
         if differs:
             raise ValueError(f"compare needs the same data, but the fits differ in {name}.")
     return curves.total(a.used_points != b.used_points) == 0
@@ -169,5 +147,5 @@ def _pooled(fits: Fits, labels: np.ndarray) -> Fits:
     dof = group_total(pooled, share).round()
     with np.errstate(all="ignore"):
         dispersion = group_total(pooled, np.where(share > 0, share * solution.dispersion, 0)) / dof
-    dispersion = dispersion if estimates_dispersion(fits) else solution.dispersion
+    dispersion = dispersion if fits.noise.estimates_dispersion else solution.dispersion
     return replace(pooled, solution=solution._replace(dof=dof, dispersion=dispersion))

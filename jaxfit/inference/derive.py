@@ -13,12 +13,14 @@ from jax import Array
 from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import Source, source_for
 from jaxfit.data.curves import Curves
-from jaxfit.inference.fits import Fits, fixed_names, has_scatter, has_solution
-from jaxfit.inference.propagation import Variance, covariance_root, scaled_error
-from jaxfit.models.base import Model
+from jaxfit.inference.fits import Fits, fixed_names, has_solution
+from jaxfit.inference.propagation import Root, Variance, covariance_root, scaled_error
+from jaxfit.models.base import Model, python_name
 from jaxfit.models.dose_response import WithinDoses, note_codes, within_doses
+from jaxfit.parameters import Parameters
+from jaxfit.solver.objective import LeastSquares
 from jaxfit.solver.points import Chunk
-from jaxfit.solver.problem import Problem, Setup, Squares
+from jaxfit.solver.problem import Problem, Setup
 from jaxfit.status import unknown
 
 RANGE = "x_min", "x_max", "x_min_positive"
@@ -37,11 +39,6 @@ class Quantity(NamedTuple):
     def smooth(self) -> Source:
         """The function for a search to follow, which does not end where the doses do."""
         return self.extended or self.source
-
-
-def shortest_turn(difference: Any) -> Any:
-    """A difference of angles, brought within ±π."""
-    return (difference + np.pi) % (2 * np.pi) - np.pi
 
 
 def read_quantities(
@@ -73,7 +70,7 @@ def read_quantities(
             raise TypeError(f"{name} must be a function of the parameters, not {wanted!r}.")
         own = isinstance(wanted, str)
         others = () if own else tuple((k, q.source.model.function) for k, q in found.items())
-        formula = _Formula(model, has_scatter(fits), fixed, name, wanted, others)
+        formula = _Formula(model, *_noise_names(fits), fixed, name, wanted, others)
         function = model.quantities[wanted] if own else wanted
         notes = function.notes if isinstance(function, WithinDoses) else ()
         found[name] = Quantity(
@@ -84,6 +81,34 @@ def read_quantities(
             notes=notes,
         )
     return {name: quantity for name, quantity in found.items() if quantity is not earlier.get(name)}
+
+
+def with_ties(fits: Fits) -> Fits:
+    """The fits with their tied parameters worked out, which are reported as quantities are."""
+    model, quantities = fits.model, {}
+    for name, function in model.ties.items():
+        formula = _Formula(model, *_noise_names(fits), frozenset(), name, function, ())
+        quantities[name] = Quantity(_traced(formula, fits), positive=False)
+    return with_quantities(fits, quantities)
+
+
+def covariance_with_ties(fits: Fits) -> np.ndarray:
+    """``(P, P, curves)``: G·cov·Gᵀ, where G holds every parameter's derivatives by the free."""
+    cov, free = np.array(fits.covariance), list(fits.parameters.free)
+    if not cov.size:
+        return cov
+    root = covariance_root(fits)
+    for index in fits.parameters.tied:
+        name = fits.names[index]
+        gradient = _propagate(fits, fits.quantities[name].source, root)[2][:, None]
+        with np.errstate(invalid="ignore"):  # an undetermined one matters only if it is used
+            cov[index] = cov[:, index] = np.where(gradient == 0, 0, gradient * cov[free]).sum(0)
+        cov[index, index] = fits.derived[name][1] ** 2
+    return cov
+
+
+def _noise_names(fits: Fits) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    return fits.names[fits.parameters.n_model :], fits.parameters.squared
 
 
 def _traced(formula: "_Formula", fits: Fits) -> Source:
@@ -117,19 +142,32 @@ def evaluate(
     solution, count = fits.solution, len(fits.solution.cost)
     if not count or not quantities:
         return dict.fromkeys(quantities, (np.empty(0), np.empty(0)))
-    x = np.stack([getattr(solution, name) for name in RANGE], -1)[:, None]
-    curves = Curves({"x": x, "y": np.broadcast_to(0.0, (count, 1))}, (count,))
-    rows = covariance_root(fits).under(fits.values[: len(fits.names)])
-    found = {}
+    root, found = covariance_root(fits), {}
     for name, quantity in quantities.items():
-        source = quantity.smooth if quantity.notes else quantity.source
-        setup = Setup(None, Squares(), fits.setup.free, qr=not source.model.built_in)
-        chunk = Chunk({}, curves.lengths, {"start": rows})
-        value, variance = map_curves(_Propagate(setup, len(fits.names)), source, curves, chunk)[0]
+        value, variance, _ = _propagate(
+            fits, quantity.smooth if quantity.notes else quantity.source, root
+        )
         value = np.where(has_solution(fits), value, np.nan)
         error = scaled_error(variance, solution.dispersion)
         found[name] = value, np.where(np.isfinite(value), error, np.nan)
     return found
+
+
+def x_ranges(fits: Fits) -> np.ndarray:
+    """``(3, curves)``: each curve's RANGE, which is the x of a quantity."""
+    return np.stack([getattr(fits.solution, name) for name in RANGE])
+
+
+def _propagate(fits: Fits, source: Source, root: Root) -> tuple[np.ndarray, ...]:
+    """A quantity's values, variances for a unit dispersion, and ``(P, curves)`` gradients."""
+    count, size = len(fits.solution.cost), len(fits.names)
+    curves = Curves(
+        {"x": x_ranges(fits).T[:, None], "y": np.broadcast_to(0.0, (count, 1))}, (count,)
+    )
+    parameters = Parameters(fits.names, size, fits.parameters.free)
+    kernel = _Propagate(Setup(None, LeastSquares(), parameters, qr=not source.model.built_in))
+    chunk = Chunk({}, curves.lengths, root.inputs(fits.values[:size]))
+    return map_curves(kernel, source, curves, chunk)[0]
 
 
 def notes_of(fits: Fits, name: str, quantity: Quantity) -> np.ndarray:
@@ -146,7 +184,7 @@ def note_key(name: str) -> str:
 class _Propagate(Variance):
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, None]:
         rows = problem.rows(params)[:1]
-        return (0 - rows[0, -1], self.spread(chunk).variance(rows[:, :-1])[0]), None
+        return (0 - rows[0, -1], Root.of(chunk).variance(rows[:, :-1])[0], rows[0, :-1]), None
 
 
 @dataclass(frozen=True)
@@ -154,7 +192,8 @@ class _Formula:
     """Calls a function with whatever it asks for by name."""
 
     model: Model
-    scatter: bool  # whether the intrinsic variance follows the model's parameters
+    of_noise: tuple[str, ...]  # the parameters that follow the model's
+    squared: tuple[int, ...]  # those that arrive as their squares
     fixed: frozenset[str]
     name: str
     function: Callable | str
@@ -162,24 +201,26 @@ class _Formula:
     extrapolate: bool = False  # whether a dose has a value beyond those that were tested
 
     def as_model(self, built_in: bool = False) -> Model:
-        names = (*self.model.names, *["scatter"] * self.scatter)
+        names = (*self.model.names, *self.of_noise)
         return Model(self, self.name, names, built_in=built_in)
 
     def __call__(self, x: Array, *values: Array) -> Array:
         params = dict(zip(self.model.names, values, strict=False))
+        params |= {name: function(**params) for name, function in self.model.ties.items()}
         known: dict[str, Any] = {**dict(zip(RANGE, x[0], strict=True)), **params}
-        if self.scatter:
-            known["scatter"] = jnp.sqrt(values[-1])
+        for index, name in enumerate(self.of_noise, len(params)):
+            known[name] = jnp.sqrt(values[index]) if index in self.squared else values[index]
         own, others = self.model.quantities, dict(self.others)
         function = own[self.function] if isinstance(self.function, str) else self.function
         asked, doses = {}, False
         if isinstance(function, WithinDoses):
             function, known["fixed"], doses = function.dose, self.fixed, True
+        spelt = {python_name(name): name for name in known}
         for name, argument in inspect.signature(function).parameters.items():
             if argument.kind is argument.VAR_KEYWORD:
                 asked.update(params)
-            elif name in known:
-                asked[name] = known[name]
+            elif name in spelt:
+                asked[name] = known[spelt[name]]
             elif name in others:
                 asked[name] = replace(others[name], extrapolate=self.extrapolate)(x, *values)
             elif name in own and name != self.function:

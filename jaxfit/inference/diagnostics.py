@@ -9,19 +9,12 @@ import numpy as np
 from scipy import special
 
 from jaxfit.data.arrays import offsets_of
-from jaxfit.inference.fits import Fits, fits_scatter, has_scatter, shares_scatter, whole_group
+from jaxfit.inference.fits import Fits, whole_group
 from jaxfit.inference.likelihood import flat_cost
 from jaxfit.inference.refits import blocks
-from jaxfit.inference.residuals import (
-    leverages,
-    misfits,
-    noise_factor,
-    pearson_residuals,
-    positions,
-)
+from jaxfit.inference.residuals import FitsSample, leverages, misfits, pearson_residuals, positions
 from jaxfit.inference.tables import Record
 from jaxfit.inference.wald import t_test
-from jaxfit.noise.glm import Binomial
 
 _BLOCK = 2**19  # points worked on at a time
 
@@ -58,11 +51,9 @@ class Diagnostics(Record):
     def r_squared(self) -> Any:
         """The share of a constant's cost that the model removes."""
         fits, solution = self._fits, self._fits.solution
-        flat = flat_cost(fits)
         with np.errstate(all="ignore"):
-            if has_scatter(fits):  # its cost is a log-likelihood
-                return fits.shaped(-np.expm1((solution.cost - flat) / solution.n_points))
-            return fits.shaped(np.where(flat > 0, 1 - solution.cost / flat, np.nan))
+            found = fits.noise.r_squared(solution.data_cost, flat_cost(fits), solution.n_points)
+        return fits.shaped(found)
 
     @cached_property
     def r_squared_adj(self) -> Any:
@@ -115,9 +106,9 @@ class Diagnostics(Record):
         """How many parameters of the mean were fitted, in each curve's group."""
         fits = self._fits
         count = whole_group(fits, "n_points") - fits.solution.dof
-        if not fits_scatter(fits):
-            return count
-        return count - (1 if shares_scatter(fits) else whole_group(fits, "curves"))
+        for index in fits.parameters.free_in_noise:
+            count = count - (1 if index in fits.parameters.shared else whole_group(fits, "curves"))
+        return count
 
     @cached_property
     def _leverage(self) -> np.ndarray:
@@ -126,7 +117,8 @@ class Diagnostics(Record):
     @cached_property
     def _standardized(self) -> np.ndarray:
         def scaled(part: Fits) -> np.ndarray:
-            unit = np.repeat(np.sqrt(noise_factor(part)), part.job.curves.lengths)
+            sample = FitsSample(part)
+            unit = sample.each(np.sqrt(part.noise.dispersion(sample)))
             return pearson_residuals(part) / unit
 
         with np.errstate(all="ignore"):
@@ -145,32 +137,32 @@ class Diagnostics(Record):
     def _patterns(self) -> np.ndarray:
         found = np.full((len(_PATTERNS), len(self._curves)), np.nan)
         for rows, part in blocks(self._fits, _BLOCK):
-            order, counts = _in_order(part), part.job.curves.total(part.used_points).astype(int)
+            curves = part.job.curves
+            tested = part.used_points & part.noise.measured(curves.flat())
+            order, counts = _in_order(part, tested), curves.total(tested).astype(int)
             residual, fitted = misfits(part)[order], part.mean_at(positions(part))[order]
-            found[:, rows] = patterns(residual.astype(float), fitted, counts)
+            if (some := counts > 0).any():
+                found[:, rows[some]] = patterns(residual.astype(float), fitted, counts[some])
         return np.where(self._fits.solution.dof > 0, found, np.nan)
 
 
 def p_chi2(fits: Fits) -> np.ndarray:
     """Flat. NaN where chi2 tests nothing: the noise was fitted to it, or y is only 0 or 1."""
-    objective, dof = fits.setup.objective, fits.solution.dof
-    testable = (dof > 0) & fits.absolute & (not fits_scatter(fits))
-    if isinstance(objective, Binomial) and fits.snapshot:
-        curves = fits.job.curves
-        testable &= curves.total(fits.used_points & (curves.flat().get("trials", 1) > 1)) > 0
+    dof = fits.solution.dof
+    testable = (dof > 0) & fits.noise.chi2_is_testable(FitsSample(fits))
     return np.where(testable, special.chdtrc(dof, whole_group(fits, "chi2")), np.nan)
 
 
-def _in_order(fits: Fits) -> np.ndarray:
-    """The used points' flat positions: by x within each curve, or as given for several x."""
-    curves, used = fits.job.curves, np.flatnonzero(fits.used_points)
-    if fits.source.point != () or "y_cov" in curves.columns:  # whitening follows the given order
+def _in_order(fits: Fits, chosen: np.ndarray) -> np.ndarray:
+    """The chosen points' flat positions: by x within each curve, or as given for several x."""
+    curves, used = fits.job.curves, np.flatnonzero(chosen)
+    if fits.source.point != () or not fits.noise.pointwise:  # whitening follows the given order
         return used
     x = jax.tree.leaves(curves.flat()["x"])[0]
     if curves.dense:
         within = np.argsort(x.reshape(len(curves), -1), axis=1, kind="stable")
         order = (within + curves.offsets[:-1, None]).ravel()
-        return order[fits.used_points[order]]
+        return order[chosen[order]]
     x, owner = x[used], np.repeat(np.arange(len(curves)), curves.lengths)[used]
     ordered = ((x[1:] >= x[:-1]) | (owner[1:] != owner[:-1])).all()
     return used if ordered else used[np.lexsort((x, owner))]

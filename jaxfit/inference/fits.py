@@ -20,8 +20,8 @@ from jaxfit.data.labels import Labels, by_dimension, is_labelled
 from jaxfit.data.units import convert_difference, split
 from jaxfit.models.base import Model
 from jaxfit.models.complex import Parts
-from jaxfit.noise.glm import LINKS, Binomial, Gamma, Poisson
-from jaxfit.noise.robust import Robust
+from jaxfit.noise.base import Noise
+from jaxfit.parameters import Parameters
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.problem import Setup
 from jaxfit.status import Status
@@ -33,7 +33,6 @@ class Fits:
 
     source: Source
     setup: Setup
-    absolute: bool  # whether the variances were known, as opposed to estimated
     shape: tuple[int, ...]
     solution: Solution  # of the free parameters, in the solver's order
     start: np.ndarray  # (all parameters, curves): read for the fixed ones
@@ -53,7 +52,6 @@ class Fits:
         return cls(
             job.source,
             job.setup,
-            job.absolute,
             job.curves.shape,
             outcome.solution,
             start,
@@ -71,10 +69,15 @@ class Fits:
     @property
     def names(self) -> tuple[str, ...]:
         """The parameters, in the order of ``cov``."""
-        return (
-            *self.model.names,
-            *(name for name in self.setup.objective.nuisance if name == "scatter"),
-        )
+        return self.parameters.reported
+
+    @property
+    def parameters(self) -> Parameters:
+        return self.setup.parameters
+
+    @property
+    def noise(self) -> Noise:
+        return self.setup.objective  # type: ignore[return-value]
 
     @property
     def job(self) -> Job:
@@ -93,20 +96,20 @@ class Fits:
 
     @cached_property
     def values(self) -> np.ndarray:
-        """``(all parameters, curves)`` as the solver holds them: see ``Job``."""
-        if self._all_free and self.solution.loss_scale is None:
+        """``(all parameters, curves)`` as the solver holds them: see ``jaxfit.parameters``."""
+        if self._all_free and not self.parameters.n_settings:
             return self.solution.params
         values = np.array(self.start, self.solution.params.dtype)
-        values[list(self.setup.free)] = self.solution.params
-        if self.solution.loss_scale is not None:
-            values[-1] = self.solution.loss_scale
+        values[list(self.parameters.free)] = self.solution.params
+        if self.parameters.n_settings:
+            values[len(self.names) :] = self.solution.noise_settings
         return values
 
     @cached_property
     def params(self) -> dict[str, Any]:
         rows = dict(zip(self.names, self.values, strict=False))
-        if self._has_scatter:
-            rows["scatter"] = np.sqrt(rows["scatter"])
+        for index in self.parameters.squared:
+            rows[self.names[index]] = np.sqrt(self.values[index])
         rows.update({name: pair[0] for name, pair in self.derived.items()})
         return {name: self.shaped(row) for name, row in rows.items()}
 
@@ -119,25 +122,24 @@ class Fits:
     @cached_property
     def at_bound(self) -> dict[str, Any]:
         rows = np.zeros((len(self.names), prod(self.shape)), bool)
-        rows[list(self.setup.free)] = self.solution.at_bound
+        rows[list(self.parameters.free)] = self.solution.at_bound
         return {name: self.shaped(row) for name, row in zip(self.names, rows, strict=True)}
 
     @cached_property
     def covariance(self) -> np.ndarray:
-        """``(P, P, curves)``, in the order of ``names``."""
-        if self._all_free and not self._has_scatter:
+        """``(P, P, curves)``, in the order of ``names``. A tied parameter's part is zero."""
+        if self._all_free and not self.parameters.squared:
             return self.solution.cov
-        size, free = len(self.names), list(self.setup.free)
+        size, free = len(self.names), list(self.parameters.free)
         cov = np.zeros((size, size, prod(self.shape)), self.solution.cov.dtype)
         cov[np.ix_(free, free)] = self.solution.cov
-        if self._has_scatter and size - 1 in free:
+        for i in {*self.parameters.squared} & {*free}:
             # The solver fits the variance. At zero, the error of its root is the root of its error.
             with np.errstate(all="ignore"):
-                slope = np.where(
-                    self.values[-1] > 0, 0.5 / np.sqrt(self.values[-1]), cov[-1, -1] ** -0.25
-                )
-                cov[-1] *= slope
-                cov[:, -1] *= slope
+                variance = self.values[i]
+                slope = np.where(variance > 0, 0.5 / np.sqrt(variance), cov[i, i] ** -0.25)
+                cov[i] *= slope
+                cov[:, i] *= slope
         return cov
 
     @cached_property
@@ -187,7 +189,7 @@ class Fits:
         """y minus the fitted mean, for each point."""
         curves = self.job.curves
         columns = curves.flat()
-        mean = self.mean_at(curves) * columns.get("trials", 1)
+        mean = self.mean_at(curves) * self.noise.exposure(columns)
         return curves.shaped(columns["y"] - mean)
 
     def predict(self, x: Any, offset: Any = None) -> Any:
@@ -204,7 +206,7 @@ class Fits:
         several = isinstance(x, tuple)
         given = [*(x if several else [x]), offset]
         *parts, offset = by_dimension(given, self.coords, self.form.dims)
-        link = getattr(self.setup.objective, "link", "identity")
+        link = "identity" if self.noise.predictor_is_mean else "other"
         x, form = tuple(parts) if several else parts[0], self.form
         if self.keys is not None and self.keys.num_columns and any(map(is_labelled, parts)):
             form = replace(form, labels=Labels.of_keys(self.keys))
@@ -226,11 +228,7 @@ class Fits:
         value = per_point(self.source, curves, self.values[: len(self.model.names)])
         if "offset" in curves.columns:
             value = value + curves.flat()["offset"]
-        link = getattr(self.setup.objective, "link", "identity")
-        if link == "identity":
-            return value
-        with jax.enable_x64(True):
-            return np.array(LINKS[link].mean(jax.numpy.asarray(value)))
+        return self.noise.mean(value)
 
     def shaped(self, values: np.ndarray) -> Any:
         """A flat value per curve in the batch's shape: a scalar for a single curve."""
@@ -306,11 +304,7 @@ class Fits:
 
     @property
     def _all_free(self) -> bool:
-        return self.setup.free == tuple(range(len(self.names)))
-
-    @property
-    def _has_scatter(self) -> bool:
-        return "scatter" in self.setup.objective.nuisance
+        return self.parameters.free == tuple(range(len(self.names)))
 
     def _count(self, values: np.ndarray) -> Any:
         return self.shaped(values.astype(np.int64))
@@ -318,43 +312,6 @@ class Fits:
 
 def has_solution(fits: Fits) -> np.ndarray:
     return ~np.isnan(fits.solution.cost)
-
-
-def is_robust(fits: Fits) -> bool:
-    return isinstance(fits.setup.objective, Robust)
-
-
-def has_family(fits: Fits) -> bool:
-    """Whether the noise is not Gaussian, so that its variance follows from the mean."""
-    return isinstance(fits.setup.objective, Poisson | Binomial | Gamma)
-
-
-def estimates_dispersion(fits: Fits) -> bool:
-    """Whether the cost's unit comes from the residuals, so that tests are by F and not by χ²."""
-    return not fits.absolute or is_robust(fits)
-
-
-def has_scatter(fits: Fits) -> bool:
-    """Whether an intrinsic scatter, free or fixed, follows the model's parameters."""
-    return len(fits.names) > len(fits.model.names)
-
-
-def fits_scatter(fits: Fits) -> bool:
-    return len(fits.model.names) in fits.setup.free
-
-
-def shares_scatter(fits: Fits) -> bool:
-    return len(fits.model.names) in shared_indices(fits)
-
-
-def mean_indices(fits: Fits) -> tuple[int, ...]:
-    """The numbers of the free parameters that are the model's own."""
-    return tuple(index for index in fits.setup.free if index < len(fits.model.names))
-
-
-def shared_indices(fits: Fits) -> tuple[int, ...]:
-    free = fits.setup.free
-    return free[len(free) - fits.setup.shared :]
 
 
 def group_labels(fits: Fits) -> np.ndarray:
@@ -405,11 +362,11 @@ def bounds_of(fits: Fits) -> np.ndarray:
 
 
 def is_bounded(fits: Fits) -> bool:
-    return bool(np.isfinite(bounds_of(fits)[:, list(fits.setup.free)]).any())
+    return bool(np.isfinite(bounds_of(fits)[:, list(fits.parameters.free)]).any())
 
 
 def fixed_names(fits: Fits) -> frozenset[str]:
     """The parameters that every curve had fixed, or held between equal bounds."""
     low, high = bounds_of(fits)
-    held = (low == high).all(1)
-    return frozenset(n for i, n in enumerate(fits.names) if held[i] or i not in fits.setup.free)
+    held, moving = (low == high).all(1), {*fits.parameters.free, *fits.parameters.tied}
+    return frozenset(n for i, n in enumerate(fits.names) if held[i] or i not in moving)

@@ -13,18 +13,18 @@ from jaxfit.batch.job import Job
 from jaxfit.batch.starts import with_solution
 from jaxfit.batch.strategy import solve
 from jaxfit.data.arrays import offsets_of, spans
-from jaxfit.inference.derive import RANGE, Quantity, evaluate
-from jaxfit.inference.fits import Fits, group_labels, shared_indices, whole_group
+from jaxfit.inference.derive import Quantity, evaluate, x_ranges
+from jaxfit.inference.fits import Fits, group_labels, whole_group
 from jaxfit.inference.refits import blocks, copies, estimates, in_blocks, reported, settled
-from jaxfit.inference.residuals import critical_value
-from jaxfit.inference.tether import tethered
+from jaxfit.inference.residuals import tail_of
 from jaxfit.inference.wald import Limits
+from jaxfit.parameters import Constraint
 
 _BLOCK = 2**22  # points in a round
 _ITERATIONS = 100
 _FAR = 1e6  # Wald half-widths, beyond which an interval is open
 _FAR_LOG = 40.0  # likewise in e-folds, for what is searched on the log scale
-_STIFFNESS = 100.0  # of a tether: it lengthens an interval by half of its inverse square
+_STIFFNESS = 100.0  # of a Constraint: it lengthens an interval by half of its inverse square
 _LOOSE = 0.15  # the relative error of a shape parameter, beyond which other starts are tried
 _BENT = 0.2  # likewise the log of a profile's height over its parabola's
 _LEEWAY = 1e3  # the factor by which one refit may change a positive parameter
@@ -69,7 +69,7 @@ def profile_limits(
     large group are profiled apart.
     """
     limits = {name: np.array([value, value], float) for name, (value, _) in estimates(fits).items()}
-    free, shared = fits.setup.free * parameters, shared_indices(fits) * parameters
+    free, shared = fits.parameters.free * parameters, fits.parameters.shared * parameters
     large = linear_cost & (whole_group(fits, "curves") > _LARGE_GROUP)
     passes = [
         (~large, _Profiler, free, quantities),
@@ -78,7 +78,7 @@ def profile_limits(
     ]
     with np.errstate(all="ignore"):
         for among, kind, indices, wanted in passes:
-            for rows, part in blocks(fits, _BLOCK / (2 * len(fits.setup.free)), among):
+            for rows, part in blocks(fits, _BLOCK / (2 * len(fits.parameters.free)), among):
                 profiler = kind(part, level, wanted)
                 for index, found in zip(indices, profiler.of_parameters(indices), strict=True):
                     limits[fits.names[index]][:, rows] = found
@@ -97,7 +97,7 @@ class _Profiler:
         self.job = replace(job, options=replace(job.options, tol=self.tol, max_iter=_ITERATIONS))
         self.fits, self.estimates = fits, estimates(fits)
         self.sway = dict.fromkeys(self.estimates, np.zeros(len(job.curves)))
-        self.reach = critical_value(fits, level)
+        self.reach = fits.noise.critical_value(tail_of(level), fits.solution.dof)
         self.allowance = self.reach**2 * fits.solution.dispersion  # the cost's rise at a limit
         labels = group_labels(fits)
         self.leader = np.searchsorted(labels, labels)
@@ -108,17 +108,17 @@ class _Profiler:
 
     def of_parameters(self, indices: tuple[int, ...]) -> np.ndarray:
         """``(parameters, 2, curves)``."""
-        job, setup = self.job, self.job.setup
+        job = self.job
         grid = np.meshgrid(np.array(indices, int), [-1, 1], range(len(job.curves)), indexing="ij")
         index, side, curve = (axis.ravel() for axis in grid)
         value, low = job.start[index, curve], job.low[index, curve]
         error = np.array([error for _, error in self.estimates.values()])[index, curve]
-        log = np.isin(index, setup.logarithmic) & (value > 0) & ~(low < 0)
+        log = np.isin(index, job.parameters.logarithmic) & (value > 0) & ~(low < 0)
         bound = np.where(side < 0, low, job.high[index, curve])
         sway = np.array(list(self.sway.values()))[index, curve]
         searches = _Searches(curve, index, side, log, value, error, sway, bound)
         # A shared parameter is searched for once, at the first curve of its group.
-        shared = np.isin(index, shared_indices(self.fits))
+        shared = np.isin(index, self.fits.parameters.shared)
         twin = np.arange(len(curve)) - np.where(shared, curve - self.leader[curve], 0)
         distinct, inverse = np.unique(twin, return_inverse=True)
         return self._limits(searches.take(distinct), None)[inverse].reshape(grid[0].shape)
@@ -146,7 +146,7 @@ class _Profiler:
         first = np.where(np.isfinite(first), first, np.where(value == 0, 1, abs(value) / 2))
         first = np.where(log, np.where(np.isfinite(error), np.minimum(first, 2), 1), first)
         room = side * np.where(log, np.log(bound / value), bound - value)
-        # A tether cannot pull as far as a bound can: the parameters run out of digits first.
+        # A Constraint cannot pull as far as a bound can: the parameters run out of digits first.
         far_log = np.log(_FAR) if quantity else _FAR_LOG
         farthest = np.fmin(room, np.where(log, far_log, _FAR * first))
         if quantity and quantity.angle:
@@ -172,10 +172,10 @@ class _Apart(_Profiler):
 
     def __init__(self, fits: Fits, level: float, quantities: Mapping[str, Quantity]) -> None:
         super().__init__(fits, level, quantities)
-        job, shared = self.job, list(shared_indices(fits))
+        job, shared = self.job, list(fits.parameters.shared)
         low, high = np.array(job.low), np.array(job.high)
         low[shared] = high[shared] = job.start[shared]
-        setup = job.setup._replace(shared=0)
+        setup = job.setup._replace(parameters=replace(job.parameters, n_shared=0))
         self.job = replace(job, setup=setup, low=low, high=high, groups=None)
         self.leader, self.size = np.arange(len(job.curves)), np.ones_like(self.size)
 
@@ -209,15 +209,15 @@ class _Path:
         self.job, self.solution, self.tol = job, profiler.fits.solution, profiler.tol
         self.searches, self.first, self.quantity = searches, first, quantity
         self.allowance, self.size = profiler.allowance[curve], profiler.size[curve]
-        self.loose, self.shared = profiler.loose[curve], shared_indices(profiler.fits)
-        self.offsets = offsets_of(self.size)[:-1]
+        self.loose, self.shared = profiler.loose[curve], profiler.fits.parameters.shared
+        self.offsets, self.x_ranges = offsets_of(self.size)[:-1], x_ranges(profiler.fits)
         self.curves = spans(profiler.leader[curve], self.size)
-        self.by_factors = np.isin(range(len(job.names)), job.setup.logarithmic + job.setup.signed)
+        self.by_factors = np.isin(range(len(job.names)), job.parameters.by_factors)
         # The parameters at the farthest point inside, and how they change with the step there.
         self.anchor = job.start[:, self.curves].astype(float)
         self.trend = np.zeros_like(self.anchor)
         if job.groups is None and quantity is None:
-            free = list(job.setup.free)
+            free = list(job.parameters.free)
             column = self.solution.cov[:, (searches.parameter[:, None] == free).argmax(1), curve]
             rate = searches.side * np.where(searches.log, searches.value, 1) / searches.error**2
             self.trend[free] = column * rate
@@ -255,8 +255,8 @@ class _Path:
             return []
         if model.guess is None or model.required or self.quantity:
             return [anchor]
-        guessed = np.isin(range(len(anchor)), [i for i in setup.free if i < len(model.names)])
-        return [anchor, np.where(guessed[:, None], np.nan, anchor)]
+        guessed = setup.parameters.mask(setup.parameters.free_in_model)
+        return [anchor, np.where(guessed, np.nan, anchor)]
 
     def _lanes(self, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These searches' lanes, and the position in ``which`` that each belongs to."""
@@ -272,27 +272,41 @@ class _Path:
         _loosen(job)
         held, target = curves == searches.curve, searches.at(step[owner])
         if self.quantity:
-            stiffness = np.sqrt(self.allowance[which][owner] / self.solution.n_points[curves])
-            stiffness *= held * _STIFFNESS / step[owner]
-            extent = [getattr(self.solution, name)[curves] for name in RANGE]
+            stiffness = held * _STIFFNESS * np.sqrt(self.allowance[which][owner]) / step[owner]
             target = np.where(searches.log, np.log(target), target)
-            rows = np.nan_to_num([*extent, target, stiffness], posinf=1)
-            job = tethered(job, self.quantity, rows)
+            inputs = {"x_range": self.x_ranges[:, curves], "target": target, "stiffness": stiffness}
+            job = _constrained(job, self.quantity, inputs)
         else:
             _pin(job, searches.parameter, held | np.isin(searches.parameter, self.shared), target)
 
         outcome, values = solve(job)
         rise = np.bincount(owner, outcome.solution.cost - self.solution.cost[curves])
         height = np.sqrt(np.maximum(rise, 0) / self.allowance[which])
-        values = with_solution(job, values, outcome.solution)[: len(start)]
+        values = with_solution(job, values, outcome.solution)
         return np.where(np.isnan(height), np.inf, height), values
 
 
 def _loosen(job: Job) -> None:
     """A model's own limits only say where a search should end, so they must close no interval."""
-    logged = np.isin(range(len(job.names)), job.setup.logarithmic)[:, None]
+    logged = job.parameters.mask(job.parameters.logarithmic)
     np.copyto(job.low, np.where(logged, job.start / _LEEWAY, -np.inf), where=np.isnan(job.low))
     np.copyto(job.high, np.where(logged, job.start * _LEEWAY, np.inf), where=np.isnan(job.high))
+
+
+def _constrained(job: Job, quantity: Quantity, inputs: dict[str, np.ndarray]) -> Job:
+    """The job with the quantity held at a target, as equal bounds hold a parameter."""
+    function, constants = quantity.smooth.for_length(1)
+    constraint = Constraint(function, quantity.positive, quantity.angle)
+    parameters = replace(job.parameters, constraint=constraint)
+    inputs = {
+        name: np.nan_to_num(values.astype(float), posinf=1) for name, values in inputs.items()
+    }
+    return replace(
+        job,
+        setup=job.setup._replace(parameters=parameters, linear=False),
+        inputs={**job.inputs, **inputs},
+        constraint_constants=constants,
+    )
 
 
 def _pin(job: Job, index: np.ndarray, held: np.ndarray, target: np.ndarray) -> None:

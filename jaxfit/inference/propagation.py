@@ -5,7 +5,7 @@ of the digits. So a covariance that is ill-conditioned or singular is factored a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jax import Array
 from jaxfit._backend.programs import Demands, Function
 from jaxfit._backend.sums import Tiling, add_up
 from jaxfit.batch.job import demands_of, subset
-from jaxfit.inference.fits import Fits, group_total, has_solution, is_robust
+from jaxfit.inference.fits import Fits, group_total, has_solution
 from jaxfit.inference.refits import obstacle, settled
-from jaxfit.noise.robust import Robust
-from jaxfit.solver.covariance import sandwich
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import Factors, eliminate
 from jaxfit.solver.normal_equations import matmul
@@ -32,10 +30,13 @@ class Root(NamedTuple):
     root: Any  # (P, P, curves)
     blind: Any  # (P, curves): columns of the root that are instead moves the data cannot see
 
-    def under(self, values: np.ndarray) -> np.ndarray:
-        """Further rows for the parameters' values, which is how a kernel receives it."""
-        flat = self.root.reshape(len(self.root) * len(self.blind), values.shape[1])
-        return np.vstack([values, flat, self.blind], dtype=values.dtype)
+    def inputs(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """What a kernel that looks at these ``values`` receives of each curve."""
+        return {"start": values, "root": self.root, "blind": self.blind.astype(values.dtype)}
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "Root":
+        return cls(chunk.inputs["root"], chunk.inputs["blind"] > 0)
 
     def variance(self, gradients: Array) -> Array:
         """In a kernel: that of quantities with ``(N, P, C)`` gradients, per unit dispersion."""
@@ -49,38 +50,34 @@ class Root(NamedTuple):
 
 @dataclass(frozen=True)
 class AtSolution:
-    """The base of kernels that look at a fit where it ended. ``chunk.start`` is that point."""
+    """The base of kernels that look at a fit where it ended, which is their input ``start``."""
 
     setup: Setup
-    parameters: int  # how many rows of chunk.start are values; a Spread may follow
 
     @property
     def demands(self) -> Demands:
-        return demands_of(self.setup._replace(qr=False), len(self.setup.free))
+        return demands_of(self.setup._replace(qr=False), len(self.setup.parameters.free))
 
     def __call__(
         self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
     ) -> tuple[Any, Array | None]:
-        setup, values = (
-            self.setup._replace(function=function),
-            chunk.inputs["start"][: self.parameters],
+        setup, parameters = self.setup._replace(function=function), self.setup.parameters
+        points, count, values = (
+            self.points(chunk, tiling),
+            chunk.length.max(),
+            chunk.inputs["start"],
         )
-        groups = Groups(chunk.labels, setup.shared)
-        points = self.points(chunk, tiling)
-        problem = Problem(setup, tiling, constants, points, chunk.length.max(), values, groups)
-        return self.look(problem, jnp.stack([values[i] for i in setup.free]), chunk)
+        groups = Groups(chunk.labels, parameters.n_shared)
+        problem = Problem(
+            setup, tiling, constants, points, count, values, groups, inputs=chunk.inputs
+        )
+        return self.look(problem, jnp.stack([values[i] for i in parameters.free]), chunk)
 
     def points(self, chunk: Chunk, tiling: Tiling) -> Points:
         return load(chunk, self.setup.objective, tiling)[0]
 
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, Array | None]:
         raise NotImplementedError
-
-    def spread(self, chunk: Chunk) -> Root:
-        rows = chunk.inputs["start"][self.parameters :].reshape(
-            len(self.setup.free) + 1, -1, len(chunk.length)
-        )
-        return Root(rows[:-1], rows[-1] > 0)
 
 
 class Variance(AtSolution):
@@ -91,20 +88,20 @@ class Variance(AtSolution):
         return Points(chunk.columns["x"], blank, blank + 1, {})
 
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, Array | None]:
-        return chunk.length, self.spread(chunk).variance(problem.rows(params)[:, :-1])
+        return chunk.length, Root.of(chunk).variance(problem.rows(params)[:, :-1])
 
 
 def covariance_root(fits: Fits, least_squares: bool = False) -> Root:
     """With ``least_squares``, a robust fit gives the root of (JᵀJ)⁻¹ and not of its sandwich."""
-    solution, robust = fits.solution, is_robust(fits)
+    solution, robust = fits.solution, fits.noise.without_loss is not fits.noise
     dispersion = solution.dispersion
     usable = (dispersion > 0) & (dispersion < np.inf)
-    spread, poor = _cholesky(solution.cov / np.where(usable, dispersion, 1))
+    found, poor = _cholesky(solution.cov / np.where(usable, dispersion, 1))
     poor |= ~usable | (robust and least_squares)
     rows = np.flatnonzero(has_solution(fits) & (group_total(fits, poor) > 0))
     if len(rows) and not obstacle(fits):
-        spread.root[..., rows], spread.blind[:, rows] = _from_data(fits, rows, least_squares)
-    return spread
+        found.root[..., rows], found.blind[:, rows] = _from_data(fits, rows, least_squares)
+    return found
 
 
 def scaled_error(variance: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
@@ -133,13 +130,14 @@ def _cholesky(cov: np.ndarray) -> tuple[Root, np.ndarray]:
 
 
 def _from_data(fits: Fits, rows: np.ndarray, least_squares: bool) -> Root:
-    job, objective = settled(fits), fits.setup.objective
-    count = len(job.names)
-    if isinstance(objective, Robust) and least_squares:
-        objective, count = objective.inner, count - 1
-    setup = Setup(None, objective, job.setup.free, job.setup.shared, qr=True)
-    found = job.run(_Factor(setup, count), job.start[:, rows], None, rows, subset(job.groups, rows))
-    root, blind, inner = found[0]
+    job, given = settled(fits), fits.parameters
+    noise = job.noise.without_loss if least_squares else job.noise
+    parameters = replace(
+        given.bare(), n_shared=given.n_shared, priors=given.priors, log_priors=given.log_priors
+    )
+    kernel = _Factor(Setup(None, noise, replace(parameters, squared=given.squared), qr=True))
+    factors = job.run(kernel, job.start[:, rows], None, rows, subset(job.groups, rows))
+    root, blind, inner = factors[0]
     if inner is not None:
         root = np.einsum("ikc,kjc->ijc", root, _cholesky(inner)[0].root)
     return Root(root, blind > 0)
@@ -150,7 +148,7 @@ class _Factor(AtSolution):
 
     def look(self, problem: Problem, params: Array, chunk: Chunk) -> tuple[Any, None]:
         pinned = jnp.stack(
-            [chunk.inputs["low"][i] == chunk.inputs["high"][i] for i in self.setup.free]
+            [chunk.inputs["low"][i] == chunk.inputs["high"][i] for i in self.setup.parameters.free]
         )
         system = problem.evaluate(params).system
         factors = eliminate(system, problem.groups, pinned)
@@ -159,12 +157,12 @@ class _Factor(AtSolution):
         root = factors.basis * jnp.where(
             blind, 1 / jnp.where(norms > 0, norms, 1), jnp.sqrt(factors.weights)
         )
-        if not isinstance(self.setup.objective, Robust):
-            return (root, blind, None), None
         identity = jnp.broadcast_to(jnp.eye(len(root), dtype=root.dtype)[..., None], root.shape)
         unit = Factors(factors.step, identity, (factors.weights > 0).astype(root.dtype))
-        cov, dispersion = sandwich(_Orthonormal(**vars(problem), factors=factors), params, unit)
-        return (root, blind, jnp.where(blind, identity, cov / dispersion)), None
+        orthonormal = _Orthonormal(**vars(problem), factors=factors)
+        if (own := self.setup.objective.covariance(orthonormal, params, unit)) is None:
+            return (root, blind, None), None
+        return (root, blind, jnp.where(blind, identity, own[0] / own[1])), None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,5 +172,10 @@ class _Orthonormal(Problem):
     factors: Factors
 
     def rows(self, params: Array) -> Array:
-        rows = super().rows(params)
+        return self._projected(super().rows(params))
+
+    def penalty_rows(self, params: Array) -> Array:
+        return self._projected(super().penalty_rows(params))
+
+    def _projected(self, rows: Array) -> Array:
         return rows.at[:, :-1].set(self.factors.project(rows[:, :-1]))

@@ -7,8 +7,7 @@ from math import prod
 import numpy as np
 
 from jaxfit.batch.job import Job
-from jaxfit.inference.fits import Fits, group_labels, has_scatter, has_solution, in_split_group
-from jaxfit.noise.robust import Robust
+from jaxfit.inference.fits import Fits, group_labels, has_solution, in_split_group
 
 
 def obstacle(fits: Fits) -> str | None:
@@ -24,7 +23,7 @@ def obstacle(fits: Fits) -> str | None:
 
 def settled(fits: Fits) -> Job:
     """The job that starts at the solution, with the clipped points gone and a loss's scale held."""
-    job, objective = fits.job, fits.setup.objective
+    job = fits.job
     curves = job.curves
     if fits.solution.n_clipped.any():
         y = curves.columns["y"]
@@ -32,12 +31,12 @@ def settled(fits: Fits) -> Job:
         curves = replace(curves, columns={**curves.columns, "y": y})
     if not fits.source.pointwise and not (present := curves.present()).all():
         curves = curves.only(present)  # such a model never saw the points that were left out
-    if isinstance(objective, Robust):
-        objective = replace(objective, estimates_scale=False)
     return replace(
         job,
         curves=curves,
-        setup=job.setup._replace(objective=objective, clip=False, robust_clip=False, readmit=False),
+        setup=job.setup._replace(
+            objective=job.noise.settled, clip=False, robust_clip=False, readmit=False
+        ),
         start=fits.values,
         options=replace(job.options, clip=None, starts=None),
     )
@@ -53,9 +52,9 @@ def copies(job: Job, rows: np.ndarray, copy: np.ndarray) -> Job:
 
 
 def estimates(fits: Fits) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Flat values and errors by name, with an intrinsic scatter as the variance that was fitted."""
+    """Flat values and errors by name, with a noise's scale as the variance that was fitted."""
     errors = np.zeros_like(fits.values)
-    errors[list(fits.setup.free)] = np.sqrt(np.diagonal(fits.solution.cov).T)
+    errors[list(fits.parameters.free)] = np.sqrt(np.diagonal(fits.solution.cov).T)
     return {
         **{name: (fits.values[i], errors[i]) for i, name in enumerate(fits.names)},
         **fits.derived,
@@ -64,8 +63,8 @@ def estimates(fits: Fits) -> dict[str, tuple[np.ndarray, np.ndarray]]:
 
 def reported(fits: Fits, limits: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """``(2, curves)`` limits on ``estimates``, as limits on ``params``."""
-    if has_scatter(fits):
-        limits = {**limits, "scatter": np.sqrt(limits["scatter"])}
+    squared = (fits.names[index] for index in fits.parameters.squared)
+    limits = limits | {name: np.sqrt(limits[name]) for name in squared}
     fitted = has_solution(fits)
     return {name: tuple(np.where(fitted, pair, np.nan)) for name, pair in limits.items()}
 

@@ -11,13 +11,12 @@ import numpy as np
 
 from jaxfit.inference.derive import notes_of
 from jaxfit.inference.diagnostics import Diagnostics, p_chi2
-from jaxfit.inference.fits import Fits, has_solution, shared_indices
+from jaxfit.inference.fits import Fits, has_solution
 from jaxfit.inference.intervals import approximation, default_limits, needs_profile
 from jaxfit.inference.likelihood import information_criterion, p_flat
-from jaxfit.inference.residuals import tail_of, uses_students_t
+from jaxfit.inference.residuals import tail_of
 from jaxfit.inference.wald import t_test
-from jaxfit.inference.wording import describe_method, digits_for, explain, fitted_names, label_of
-from jaxfit.noise.glm import Family
+from jaxfit.inference.wording import digits_for, explain, fitted_names, label_of
 from jaxfit.status import Status, count_statuses
 
 _WIDTH = 78
@@ -45,7 +44,7 @@ def summary(fits: Fits, level: float) -> Text:
 
 def _single(fits: Fits, level: float) -> list[list[str]]:
     label, status = label_of(fits), Status(int(fits.solution.status[0]))
-    title = [f"Fit of {fits.model.name}{f' to {label}' * bool(label)}: {describe_method(fits)}"]
+    title = [f"Fit of {fits.model.name}{f' to {label}' * bool(label)}: {fits.noise.description}"]
     notes = []
     if status != Status.CONVERGED:
         notes.append(f"This curve {explain(fits[(0,) * len(fits.shape)])}.")
@@ -59,7 +58,7 @@ def _single(fits: Fits, level: float) -> list[list[str]]:
     if not has_solution(fits)[0]:
         return [title, _pairs(counts, {}), notes]
 
-    counts["Deviance" if isinstance(fits.setup.objective, Family) else "chi2"] = fits.chi2
+    counts[fits.noise.cost_name] = fits.chi2
     checks: Any = Diagnostics(fits) if fits.snapshot else {}
     measures = {
         "R-squared": checks.get("r_squared", np.nan),
@@ -85,11 +84,12 @@ def _single(fits: Fits, level: float) -> list[list[str]]:
 
 
 def _coefficients(fits: Fits, level: float) -> list[str]:
-    tail, letter = tail_of(level), "t" if uses_students_t(fits) else "z"
+    tail, letter = tail_of(level), "t" if fits.noise.uses_students_t else "z"
     rows = [
         ["", "coef", "std err", letter, f"P>|{letter}|", f"[{tail:.4g}", f"{1 - tail:.4g}]", ""]
     ]
-    fitted, shared = fitted_names(fits), [fits.names[index] for index in shared_indices(fits)]
+    fitted, shared = fitted_names(fits), [fits.names[index] for index in fits.parameters.shared]
+    with_priors = [fits.names[index] for index in fits.parameters.priors]
     for name, limits in default_limits(fits, level).items():
         error, (t, p) = np.ravel(fits.stderr[name])[0], t_test(fits, name)
         value, low, high = (_to_error(v, error) for v in (fits.params[name], *limits))
@@ -100,6 +100,8 @@ def _coefficients(fits: Fits, level: float) -> list[str]:
             rows.append([name, *[""] * 6, reason])
             continue
         note = "derived" if name in fits.derived else "shared" * (name in shared)
+        note = "tied" if name in fits.model.ties else note
+        note = note or "prior" * (name in with_priors)
         note = "at bound" if np.any(fits.at_bound.get(name)) else note
         rows.append([name, value, f"{error:.4g}", f"{t[0]:.4g}", f"{p[0]:.3f}", low, high, note])
     return _table(rows)
@@ -107,7 +109,7 @@ def _coefficients(fits: Fits, level: float) -> list[str]:
 
 def _batch(fits: Fits) -> list[list[str]]:
     total, ok = prod(fits.shape), np.ravel(fits.ok)
-    title = [f"{total:,} fits of {fits.model.name}: {describe_method(fits)}"]
+    title = [f"{total:,} fits of {fits.model.name}: {fits.noise.description}"]
     counts = count_statuses(fits.status).items()
     statuses = [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in counts]
     sections = [title, _table([["Status", "curves", "share"], *statuses])]

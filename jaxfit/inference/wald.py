@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import special
 
-from jaxfit.inference.fits import Fits, bounds_of, is_bounded, mean_indices
-from jaxfit.inference.residuals import understatement, uses_students_t, wald_reach
+from jaxfit.inference.fits import Fits, bounds_of, is_bounded
+from jaxfit.inference.residuals import FitsSample, wald_reach
 
 Limits = dict[str, tuple[np.ndarray, np.ndarray]]
 
@@ -24,7 +24,7 @@ def shifted(value: np.ndarray, error: np.ndarray, steps: np.ndarray, log: bool) 
 
 def wald_limits(fits: Fits, level: float) -> Limits:
     reach, logs, limits = wald_reach(fits, level), log_scaled(fits), {}
-    never_negative = {*fits.model.logarithmic, *fits.names[len(fits.model.names) :]}
+    never_negative = {*fits.model.logarithmic, *(fits.names[i] for i in fits.parameters.squared)}
     for name in fits.params:
         value, error = np.ravel(fits.params[name]), np.ravel(fits.stderr[name])
         low, high = (shifted(value, error, sign * reach, name in logs) for sign in (-1, 1))
@@ -32,7 +32,7 @@ def wald_limits(fits: Fits, level: float) -> Limits:
             low = np.where(value < 0, low, np.maximum(low, 0))  # the user's bounds may allow it
         limits[name] = low, high
     bounds = bounds_of(fits)
-    for index in mean_indices(fits):
+    for index in fits.parameters.free_in_model:
         low, high = (side.clip(*bounds[:, index]) for side in limits[fits.names[index]])
         limits[fits.names[index]] = low, high
     return limits
@@ -48,6 +48,8 @@ def t_test(fits: Fits, name: str) -> tuple[np.ndarray, np.ndarray]:
     with np.errstate(all="ignore"):
         t = np.ravel(fits.params[name]) / np.ravel(fits.stderr[name])
     t = np.where(np.isinf(t) & (fits.solution.dispersion > 0), np.nan, t)
-    if uses_students_t(fits):
-        return t, 2 * special.stdtr(fits.solution.dof, -abs(t) / understatement(fits))
+    if fits.noise.uses_students_t:
+        return t, 2 * special.stdtr(
+            fits.solution.dof, -abs(t) / fits.noise.understatement(FitsSample(fits))
+        )
     return t, 2 * special.ndtr(-abs(t))

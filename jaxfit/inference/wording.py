@@ -3,11 +3,7 @@
 import numpy as np
 
 from jaxfit.batch.map_curves import per_point
-from jaxfit.inference.fits import Fits, has_scatter
-from jaxfit.noise.correlated import Correlated
-from jaxfit.noise.errors_in_x import Orthogonal
-from jaxfit.noise.glm import Family
-from jaxfit.noise.robust import Robust
+from jaxfit.inference.fits import Fits
 from jaxfit.solver.points import faults
 from jaxfit.status import Status, warn_of_worst
 
@@ -15,24 +11,10 @@ _NOT_FINITE = "starts where the model is not finite"
 _CONCENTRATIONS = {"ec50", "km", "kd", "k1"}  # a built-in that has one takes doses as its x
 
 
-def describe_method(fits: Fits) -> str:
-    """What was minimised, and where the errors come from."""
-    objective = fits.setup.objective
-    if isinstance(objective, Robust):
-        return f"{objective.loss} loss, sandwich errors"
-    if has_scatter(fits):
-        return "maximum likelihood with intrinsic scatter"
-    if isinstance(objective, Family):
-        family = "gaussian" if type(objective) is Family else type(objective).__name__.lower()
-        return f"{family} family, {objective.link} link"
-    kinds = {Correlated: "generalised least squares", Orthogonal: "orthogonal regression"}
-    errors = "absolute sigma" if fits.absolute else "errors from the residuals"
-    return f"{kinds.get(type(objective), 'least squares')}, {errors}"
-
-
 def fitted_names(fits: Fits) -> list[str]:
     """The entries of ``params`` that were not fixed."""
-    return [*(fits.names[index] for index in sorted(fits.setup.free)), *fits.derived]
+    free = {fits.names[index] for index in fits.parameters.free}
+    return [name for name in fits.params if name in free or name in fits.derived]
 
 
 def label_of(single: Fits) -> str:
@@ -102,7 +84,9 @@ def _cause(single: Fits) -> str:
                 return "has data that cannot be fitted"
             return _bad_parameters(single) or _bad_data(single)
         case Status.TOO_FEW_POINTS:
-            return f"has {single.n_points} usable points for {len(single.setup.free)} parameters"
+            return (
+                f"has {single.n_points} usable points for {len(single.parameters.free)} parameters"
+            )
         case Status.NONFINITE:
             return _nonfinite(single) if single.snapshot else _NOT_FINITE
         case Status.OVERCLIPPED:
@@ -115,9 +99,11 @@ def _cause(single: Fits) -> str:
 def _bad_parameters(single: Fits) -> str | None:
     job, model = single.job, single.model
     for index, name in enumerate(model.names):
-        start, free = job.start[index, 0], index in single.setup.free
+        start, free = job.start[index, 0], index in single.parameters.free
         if free and job.low[index, 0] > job.high[index, 0]:
             return f"has a lower bound on {name} that is above its upper bound"
+        if index in job.parameters.priors and np.isnan(job.inputs["prior_weight"][index, 0]):
+            return f"has a prior on {name} with an infinite mean, or a width of zero or less"
         if np.isinf(start) or (np.isnan(start) and not free and name not in model.anchored):
             return f"has {start} as the {'start' if free else 'fixed value'} of {name}"
     return None
@@ -126,13 +112,13 @@ def _bad_parameters(single: Fits) -> str | None:
 def _bad_data(single: Fits) -> str:
     curves = single.job.curves
     columns, present = curves.flat(), curves.present()
-    causes = {**faults(columns, np), **single.setup.objective.faults(columns)}
+    causes = {**faults(columns, np), **single.noise.faults(columns)}
     found = [
         f"{cause} at {_points(at & present)}"
         for cause, at in causes.items()
         if (at & present).any()
     ]
-    whole = single.setup.objective.curve_faults(columns, present)
+    whole = single.noise.curve_faults(columns, present)
     found += [cause for cause, faulty in whole.items() if faulty]
     if found:
         return f"has {' and '.join(found)}"

@@ -46,7 +46,7 @@ def curve_quantiles(
     samples = {name: a.reshape(len(curves), a.shape[-1]) for name, a in posterior.samples.items()}
     count = samples[posterior.names[0]].shape[1]
     if kind == "prediction":
-        if sigma is None and SCATTER in posterior.names[own:] and not plain.job.absolute:
+        if sigma is None and SCATTER in posterior.names[own:] and not plain.job.noise.absolute:
             sigma = 0  # the scatter is all of the noise
         sigma = np.sqrt(noise_setting(plain, curves, x is None, sigma))
         # Evenly spaced deviates, in a fixed order, add less Monte Carlo error than random ones.

@@ -87,10 +87,10 @@ def _model_priors(job: Job, plain: Fits, found: Found, logarithmic: tuple) -> di
     known = {**plain.solution._asdict(), "mean": mean, "y_size": np.sqrt(mean**2 + variance)}
     survey = Summary(*map(known.get, Summary._fields))  # type: ignore[arg-type]
     with jax.enable_x64(True):
-        limits = job.setup.limits(survey) if job.setup.limits else {}
+        limits = job.parameters.limits(survey) if job.parameters.limits else {}
 
     priors = {}
-    for index, error in zip(job.setup.free, found.errors, strict=True):
+    for index, error in zip(job.parameters.free, found.errors, strict=True):
         value = found.values[0, index]
         if index in logarithmic:
             least, most = (np.log(np.asarray(limit)) for limit in limits.get(index, (0, 0)))

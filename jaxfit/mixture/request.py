@@ -15,7 +15,7 @@ from jaxfit.batch.job import Job
 from jaxfit.data.units import ONE, Y, split
 from jaxfit.mixture.density import FRACTION, NOISE, OUTLIERS, SCATTER, Structure
 from jaxfit.models.base import as_model
-from jaxfit.noise.choice import choose_objective
+from jaxfit.noise import choose_noise
 from jaxfit.options import Options, check_choice, check_positive
 from jaxfit.status import unknown
 
@@ -28,6 +28,7 @@ _REFUSALS = {
     ("clip", "loss", "loss_scale"): "the mixture is what deals with outliers",
     ("family", "link", "trials", "offset"): "its noise is Gaussian",
     ("y_cov", "x_sigma", "xy_corr"): "its errors are independent ones in y",
+    ("tied", "upper_limit", "lower_limit"): "they are for fit",
     ("shared", "groups"): "it samples each curve by itself",
 }
 
@@ -72,7 +73,7 @@ def make_request(
     _refuse_unsupported(options)
     fixed, bounds = dict(options.fixed or {}), dict(options.bounds or {})
     model, given = as_model(model, options.p0), {*fixed, *bounds, *_read_mapping(priors)}
-    absolute = choose_objective(options, sigma is not None)[1] and sigma is not None
+    absolute = choose_noise(options, sigma is not None).absolute and sigma is not None
     # Left to itself, a scatter goes with an absolute sigma, unless the model has taken its name.
     automatic = keywords.get("scatter") is None and absolute and SCATTER not in model.names
     optional = automatic and outliers and SCATTER not in given
@@ -84,9 +85,9 @@ def make_request(
     job = make_job(model, x, y, sigma, replace(options, fixed=fixed, bounds=bounds, scatter=False))
     for name in set(nuisance) & set(job.names):
         raise ValueError(f"The name {name!r} is taken by the mixture: rename that parameter.")
-    if len(job.setup.free) > MOST_PARAMETERS:
+    if len(job.parameters.free) > MOST_PARAMETERS:
         raise ValueError(
-            f"{len(job.setup.free)} free parameters are over the mixture's limit of "
+            f"{len(job.parameters.free)} free parameters are over the mixture's limit of "
             f"{MOST_PARAMETERS}."
         )
 
@@ -177,11 +178,11 @@ def _split_linear(job: Job) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The free parameters that give the curve its shape, and a few that it is then linear in."""
     function = job.source.for_length(max(int(job.curves.lengths.max(initial=0)), 1))[0]
     linear: tuple[int, ...] = ()
-    for index in job.setup.free:
+    for index in job.parameters.free:
         linear += (index,) * function.is_linear((*linear, index), len(job.names))
-    if len(linear) == len(job.setup.free) or len(linear) > _MOST_LINEAR:
+    if len(linear) == len(job.parameters.free) or len(linear) > _MOST_LINEAR:
         linear = ()
-    return tuple(index for index in job.setup.free if index not in linear), linear
+    return tuple(index for index in job.parameters.free if index not in linear), linear
 
 
 def _read_mapping(priors: Any) -> Mapping[str, Any]:

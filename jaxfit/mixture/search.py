@@ -127,7 +127,7 @@ def _starts(job: Job, plain: Fits, subsets: Job) -> tuple[np.ndarray, np.ndarray
 
 def _subsets(job: Job) -> np.ndarray:
     """Flat weights. The first subset is whole, and the others hold from P + 1 points up to half."""
-    curves, smallest = job.curves, len(job.setup.free) + 1
+    curves, smallest = job.curves, len(job.parameters.free) + 1
     kept = np.ones((_CANDIDATES, curves.offsets[-1]), bool)
     for length in np.unique(curves.lengths):
         # Curves of one length get the same subsets, so that none depends on its neighbours.
@@ -146,7 +146,7 @@ def _weighted(job: Job, weight: np.ndarray) -> Job:
 
 def _reweighted(job: Job, inlier: np.ndarray, deviation: np.ndarray) -> Job:
     weight = np.fmax(np.sqrt(inlier), 1 / _IGNORED) * job.curves.columns["sigma"] / deviation
-    return replace(_weighted(job, weight), absolute=True)
+    return replace(_weighted(job, weight), setup=job.setup.with_absolute(True))
 
 
 def _judge(job: Job, values: np.ndarray, last: _Verdict | None, allowance: Allowance) -> _Verdict:
@@ -175,11 +175,11 @@ def _judge(job: Job, values: np.ndarray, last: _Verdict | None, allowance: Allow
 
 def _noise(job: Job, misfit: np.ndarray, last: _Verdict | None) -> np.ndarray:
     """The factor on sigma. An absolute sigma has one only at first, to forgive a rough start."""
-    curves, size = job.curves, len(job.setup.free)
-    if job.absolute and last is not None:
+    curves, size = job.curves, len(job.parameters.free)
+    if job.noise.absolute and last is not None:
         return np.ones(len(curves))
     if last is None:
-        noise = np.fmax(_trimmed_scale(curves, misfit, size), 1 if job.absolute else 0)
+        noise = np.fmax(_trimmed_scale(curves, misfit, size), 1 if job.noise.absolute else 0)
     else:
         squares = curves.total(np.where(last.inlier > 0, last.inlier * misfit**2, 0))
         # The last estimate counts as two points, or a few points fitted exactly would take over.

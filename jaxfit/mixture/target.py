@@ -22,8 +22,8 @@ from jaxfit._backend.programs import Function
 from jaxfit._backend.sums import Tiling, add_up
 from jaxfit.mixture.coordinates import bounded, from_parameters, to_parameters, unbounded
 from jaxfit.mixture.density import Curve, Density, Structure, point_weight
+from jaxfit.solver.objective import LeastSquares
 from jaxfit.solver.points import Chunk, load
-from jaxfit.solver.problem import Squares
 
 
 class Brief(NamedTuple):
@@ -82,7 +82,7 @@ class Target:
         density = Density(structure, function, constants, priors, tiling, chunk.length.max())
         free = np.array(structure.free)
         sides = (chunk.inputs[name][free] for name in ("low", "high", "loc", "scale"))
-        curves = Curve(load(chunk, Squares(), tiling)[0], modes[0], *sides)
+        curves = Curve(load(chunk, LeastSquares(), tiling)[0], modes[0], *sides)
         curves, modes = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (curves, modes[:, free]))
 
         def prepare(curve: Curve, modes: Array) -> tuple[Curve, Array]:

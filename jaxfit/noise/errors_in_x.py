@@ -1,17 +1,20 @@
-"""Objectives whose variance depends on the fit: errors in x, and intrinsic scatter."""
+"""Errors in x as well as in y: orthogonal distance regression."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit._backend.routines import once
+from jaxfit.noise.base import Sample
+from jaxfit.noise.gaussian import Gaussian
 from jaxfit.solver.levenberg_marquardt import select
+from jaxfit.solver.objective import Predict
 from jaxfit.solver.points import Points
-from jaxfit.solver.problem import Predict, Squares, Terms
 
 _CHORDS = 16  # that stand for the curve in the search for its nearest place
 _DESCENTS = 4  # at the most, for one point
@@ -19,7 +22,7 @@ _BLIND_REACH = 5.0  # in sigmas: how far to look for a curve that has no value a
 
 
 @dataclass(frozen=True)
-class Orthogonal(Squares):
+class ErrorsInX(Gaussian):
     """Errors in x too: the squared distance from each point to the curve, in its error ellipse.
 
     With the curve replaced by its tangent at the nearest point, that distance is the vertical miss
@@ -27,8 +30,8 @@ class Orthogonal(Squares):
     """
 
     straight: bool = False  # whether the model is a line, and so its own tangent
+    columns = ("x_sigma", "xy_corr")
     quadratic = False
-    flat_is_mean = False
 
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         found = {"a negative x_sigma": columns["x_sigma"] < 0}
@@ -41,7 +44,7 @@ class Orthogonal(Squares):
         return jnp.fmin(jnp.abs(point.y) * point.weight, across)
 
     def locate(self, predict: Predict, own: Sequence[Array], point: Points) -> Points:
-        ellipse = _Ellipse.around(point, predict, 0)
+        ellipse = Ellipse.around(point, predict, 0)
         shift = ellipse.nearest(self.straight)
         miss, variance, onward = ellipse.tangent(shift)
         if not self.straight:
@@ -52,52 +55,31 @@ class Orthogonal(Squares):
         x = point.x + shift * ellipse.x_sigma
         return Points(x, predict(x) + miss, factor, {})
 
+    @property
+    def description(self) -> str:
+        return f"orthogonal regression, {self._source_of_errors}"
 
-@dataclass(frozen=True)
-class Scatter(Squares):
-    """Maximum likelihood with an unknown variance added to each point's: Σ miss²/V + ln V."""
+    @property
+    def distribution(self) -> Hashable:
+        return ErrorsInX
 
-    measured: bool  # whether the points have a sigma of their own
-    straight: bool = False  # as in Orthogonal
-    nuisance = ("scatter",)
-    quadratic = False
-    cost_is_squares = False
-    flat_is_mean = False
+    def for_model(self, straight: bool) -> Self:
+        return replace(self, straight=straight)
 
-    def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
-        return Orthogonal().faults(columns) if "x_sigma" in columns else {}
-
-    def size(self, point: Points) -> Array:
-        return jnp.zeros_like(point.y)  # unknown, and the row of ln V leaves no fit exact
-
-    def locate(self, predict: Predict, own: Sequence[Array], point: Points) -> Points:
-        if "x_sigma" not in point.extra:
-            return point
-        shift = _Ellipse.around(point, predict, own[0]).nearest(self.straight)
-        return point._replace(extra={**point.extra, "shift": shift})
-
-    def outputs(self, predict: Predict, own: Sequence[Array], point: Points) -> list[Array]:
-        if "x_sigma" not in point.extra:
-            return [predict(point.x) - point.y, own[0] + self.measured * _sigma(point) ** 2]
-        ellipse = _Ellipse.around(point, predict, own[0])
-        # ln V is not stationary at the nearest point. A Newton step from it goes nowhere, but has
-        # the derivative of that point with respect to the parameters.
-        shift = point.extra["shift"]
-        slope, curvature = jax.value_and_grad(jax.grad(ellipse.distance))(shift)
-        miss, variance, _ = ellipse.tangent(shift - slope / curvature)
-        return [-miss, variance]
-
-    def terms(self, outputs: Sequence[Array], point: Points) -> Terms:
-        excess, variance = outputs
-        counted = (point.weight > 0).astype(variance.dtype)
-        factor = counted * jax.lax.rsqrt(jnp.where(point.weight > 0, variance, 1))
-        misfit = -excess * factor
-        cost = misfit**2 + jnp.where(point.weight > 0, jnp.log(variance), 0)
-        spread = (misfit**2 - counted) * 0.5**0.5, factor**2 * 0.5**0.5
-        return Terms(cost, misfit, [(misfit, factor), spread])
+    def simulate(
+        self, sample: Sample, count: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        columns, unit = sample.columns, self._unit(sample)
+        up, across = random.standard_normal((2, count, len(sample.mean)))
+        correlation = columns.get("xy_corr", 0)
+        up = correlation * across + np.sqrt(1 - correlation**2) * up
+        return {
+            "x": columns["x"] + unit * columns["x_sigma"] * across,
+            "y": sample.mean + unit * columns["sigma"] * up,
+        }
 
 
-class _Ellipse(NamedTuple):
+class Ellipse(NamedTuple):
     """One point's errors in x and y. A ``shift`` is a distance along x in units of its sigma."""
 
     point: Points
@@ -107,8 +89,8 @@ class _Ellipse(NamedTuple):
     y_variance: Array
 
     @classmethod
-    def around(cls, point: Points, predict: Predict, scatter: Array | float) -> "_Ellipse":
-        sigma = _sigma(point)
+    def around(cls, point: Points, predict: Predict, scatter: Array | float) -> "Ellipse":
+        sigma = sigma_of(point)
         tilt = point.extra.get("xy_corr", 0) * sigma
         return cls(point, predict, point.extra["x_sigma"], tilt, sigma**2 + scatter)
 
@@ -204,5 +186,6 @@ class _Ellipse(NamedTuple):
         return shift + jnp.where(jnp.abs(step) <= precision, step, 0), best
 
 
-def _sigma(point: Points) -> Array:
+def sigma_of(point: Points) -> Array:
+    """The point's sigma, or 1 if it has no weight."""
     return 1 / jnp.where(point.weight > 0, point.weight, 1)

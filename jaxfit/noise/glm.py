@@ -1,17 +1,27 @@
 """Exponential families. The cost is the deviance, so the solver does damped Fisher scoring."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy import special
 
+from jaxfit.data.curves import Curves
+from jaxfit.noise.base import Noise, Prediction, Sample
+from jaxfit.noise.gaussian import Gaussian
+from jaxfit.noise.relaxation import Stages
+from jaxfit.parameters import Box
+from jaxfit.solver import levenberg_marquardt as lm
+from jaxfit.solver.objective import LeastSquares, Objective, Terms
 from jaxfit.solver.points import Points
-from jaxfit.solver.problem import Squares, Terms
+from jaxfit.solver.problem import Problem
 
+_LARGEST_MEAN = 1e18  # NumPy draws counts as 64-bit integers
 _OVERREACH = 4.0  # the most that a point's row may promise to gain, as a multiple of its cost
 
 
@@ -70,12 +80,58 @@ class Mean(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Family(Squares):
-    """A distribution around the mean ``link(model + offset)``. This base is the Gaussian."""
+class Linked(Noise):
+    """A distribution around the mean ``link(model + offset)``."""
 
     link: str = "identity"
+
+    columns: ClassVar[tuple[str, ...]] = ("offset",)
+    cost_name = "Deviance"
     quadratic = False
     cost_is_squares = False
+    family: ClassVar[str]
+    canonical_link: ClassVar[str]
+    has_dispersion: ClassVar[bool] = False  # whether the variance has an unknown factor
+    pseudo_count: ClassVar[float] = 0  # added to the data's mean, to keep it inside the domain
+
+    @property
+    def description(self) -> str:
+        return f"{self.family} family, {self.link} link"
+
+    @property
+    def approximation(self) -> Objective:
+        return Working(self)
+
+    @property
+    def of_constant(self) -> Objective:
+        return replace(self, link="identity")
+
+    @property
+    def predictor_is_mean(self) -> bool:
+        return self.link == "identity"
+
+    def predictor(self, mean: Array) -> Array:
+        """The link function itself."""
+        return LINKS[self.link].predictor(mean)
+
+    def mean(self, predictor: np.ndarray) -> np.ndarray:
+        if self.predictor_is_mean:
+            return predictor
+        with jax.enable_x64(True):
+            return np.array(LINKS[self.link].mean(jnp.asarray(predictor)))
+
+    def mean_within(self, predictor: np.ndarray, width: np.ndarray) -> list[np.ndarray]:
+        mean, low, high = map(self.mean, super().mean_within(predictor, width))
+        if self.link == "inverse":  # it falls, and has a pole
+            low, high = np.where(high > mean, -np.inf, high), np.where(low < mean, np.inf, low)
+        return [mean, low, high]
+
+
+@dataclass(frozen=True)
+class LinkedGaussian(Linked, Gaussian):
+    """Least squares about a mean that has a link or an offset."""
+
+    family, canonical_link, has_dispersion = "gaussian", "identity", True
 
     def terms(self, outputs: Sequence[Array], point: Points) -> Terms:
         eta = outputs[0] + point.extra.get("offset", 0)
@@ -85,23 +141,32 @@ class Family(Squares):
 
 
 @dataclass(frozen=True)
-class Restricted(Family):
-    """A family whose mean is confined to its ``domain``.
+class Family(Linked):
+    """A family whose variance follows from its mean, which is confined to its ``domain``.
 
-    ``core.relaxation`` gives the points further columns: a ``floor`` on the variance and, while it
+    ``relaxation`` gives the points further columns: a ``floor`` on the variance and, while it
     searches, the ``lowest`` and ``highest`` predictor beyond which the cost is a parabola.
     """
 
     domain = (0.0, jnp.inf)
+    setting: ClassVar[str | None] = None
+    misfit_name = "deviance res."
 
     @property
     def edges(self) -> tuple[int, ...]:
-        """The ends of the domain at which an optimum can lie."""
         return tuple(end for end in LINKS[self.link].reaches if end in self.domain)
 
-    def likelihood(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
+    @abstractmethod
+    def deviance(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
         """The deviance, its score, and the root of Fisher's information, for a unit weight."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def draw(self, sample: Sample, mean: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """A y for each of these ``(count, all points)`` means."""
+
+    @abstractmethod
+    def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
+        """That of a new point, in the units of the mean."""
 
     def safe_range(self, y: Array, typical: Array, reach: Array) -> tuple[Any, Any]:
         """The means up to a factor ``reach`` from the data, on the sides where the cost soars."""
@@ -115,7 +180,7 @@ class Restricted(Family):
         eta = outputs[0] + extra.get("offset", 0)
         within = jnp.clip(eta, extra.get("lowest"), extra.get("highest"))
         mean, complement = self._means(within)
-        cost, score, root = self.likelihood(point.y, mean, complement)
+        cost, score, root = self.deviance(point.y, mean, complement)
         allowed = (mean.value >= 0) & (complement.value >= 1 - self.domain[1])
         cost = jnp.where(allowed, jnp.maximum(cost, 0), jnp.nan)
         for edge in self.edges if "floor" in extra else ():
@@ -153,24 +218,79 @@ class Restricted(Family):
             complement, -slope, upper_tail, eta
         )
 
+    def stages(self, problem: Problem) -> Callable:
+        return Stages(self, problem)
+
+    def at_minimum(
+        self, problem: Problem, task: lm.Task, state: lm.State, box: Box
+    ) -> tuple[Problem, lm.Task, Box]:
+        return (
+            Stages(self, problem).bounded(task, state, box) if self.edges else (problem, task, box)
+        )
+
+    def one_sided(self, points: Points) -> Array:
+        return (points.y == self.domain[0]) | (points.y == self.domain[1])
+
+    def simulate(
+        self, sample: Sample, count: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        valid = (sample.mean < _LARGEST_MEAN) & sample.each(sample.solution.dispersion < np.inf)
+        mean = np.where(valid, np.clip(sample.mean, *self.domain), 0)
+        y = self.draw(sample, np.broadcast_to(mean, (count, len(mean))), random)
+        return {"y": np.where(valid, y, np.nan)}
+
+    def prediction(self, sample: Sample, tail: float) -> Prediction:
+        from scipy.special import ndtr
+
+        # The tails are thinned as Student's t would thin a Gaussian's.
+        reach, dispersion = self.critical_value(tail, sample.solution.dof), self.dispersion(sample)
+
+        def limits(mean: np.ndarray, setting: np.ndarray, curve: np.ndarray) -> list[np.ndarray]:
+            shares = ndtr(-reach[curve]), ndtr(reach[curve])
+            return [self.quantile(share, mean, setting, dispersion[curve]) for share in shares]
+
+        return limits
+
 
 @dataclass(frozen=True)
-class Poisson(Restricted):
+class Poisson(Family):
+    """``y`` is a count."""
+
+    family, canonical_link, pseudo_count = "poisson", "log", 0.5
+
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         return {"a negative count": columns["y"] < 0}
 
-    def likelihood(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
+    def deviance(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
         return 2 * mean.divergence(y), y * mean.rate - mean.slope, jnp.sqrt(mean.slope * mean.rate)
 
     def size(self, point: Points) -> Array:
         return jnp.sqrt(point.y) * point.weight
 
+    def log_likelihood(self, sample: Sample) -> np.ndarray:
+        return -sample.cost / 2 - sample.total(_saturated(sample.columns["y"]))
+
+    def draw(self, sample: Sample, mean: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        return random.poisson(mean)
+
+    def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
+        from scipy import stats
+
+        return stats.poisson.ppf(share, mean)
+
+    def chi2_is_testable(self, sample: Sample) -> np.ndarray | bool:
+        return True
+
 
 @dataclass(frozen=True)
-class Binomial(Restricted):
+class Binomial(Family):
     """``y`` counts successes in ``trials``, and the mean is the chance of one."""
 
+    family, canonical_link, pseudo_count = "binomial", "logit", 0.5
     domain = (0.0, 1.0)
+    columns = ("offset", "trials")
+    setting = "trials"
+    mean_name = "share of trials"
 
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -193,7 +313,7 @@ class Binomial(Restricted):
             share = jnp.where(faulty, jnp.nan, share)
         return points._replace(y=share, weight=points.weight * trials**0.5)
 
-    def likelihood(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
+    def deviance(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
         deviance = 2 * (mean.divergence(y) + complement.divergence(1 - y))
         score = y * mean.rate + (1 - y) * complement.rate
         return deviance, score, jnp.sqrt(-mean.rate * complement.rate)
@@ -202,9 +322,50 @@ class Binomial(Restricted):
         gap = jnp.maximum((1 - y) / reach, jnp.finfo(y.dtype).eps)
         return y / reach if 0 in self.edges else None, 1 - gap if 1 in self.edges else None
 
+    def checked(self, curves: Curves) -> Curves:
+        """Refuse a whole batch of shares, as a curve of only 0 and 1 would pass for counts."""
+        if "trials" not in curves.columns:
+            return curves
+        if np.fmax.reduce(np.asarray(curves.columns["y"]), axis=None, initial=0) <= 1:
+            for cause, found in self.curve_faults(curves.flat(), curves.present()).items():
+                if found:
+                    raise ValueError(f"The data have {cause}.")
+        return curves
+
+    def exposure(self, columns: dict[str, Any]) -> Any:
+        return columns.get("trials", 1)
+
+    def settings_of(self, curves: Curves) -> np.ndarray:
+        return np.ones(curves.columns["y"].size) * self.exposure(curves.flat())
+
+    def log_likelihood(self, sample: Sample) -> np.ndarray:
+        y, trials = sample.columns["y"], self.settings_of(sample.curves)
+        ways = _saturated(y) + _saturated(trials - y) - _saturated(trials)
+        return -sample.cost / 2 - sample.total(ways)
+
+    def draw(self, sample: Sample, mean: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        trials = np.where(sample.used, self.settings_of(sample.curves), 0)
+        return random.binomial(np.floor(trials).astype(np.int64), mean)
+
+    def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
+        from scipy import stats
+
+        trials = np.round(setting)
+        return stats.binom.ppf(share, trials, mean) / trials
+
+    def chi2_is_testable(self, sample: Sample) -> np.ndarray | bool:
+        """Where y is only 0 or 1, the deviance says nothing of the fit."""
+        if not sample.has_points:
+            return True
+        return sample.curves.total(sample.used & (self.settings_of(sample.curves) > 1)) > 0
+
 
 @dataclass(frozen=True)
-class Gamma(Restricted):
+class Gamma(Family):
+    """``y`` is positive, with noise in proportion to the mean."""
+
+    family, canonical_link, has_dispersion = "gamma", "inverse", True
+
     @property
     def edges(self) -> tuple[int, ...]:
         return ()  # no y is zero
@@ -212,7 +373,7 @@ class Gamma(Restricted):
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         return {"a y of zero or less": columns["y"] <= 0}
 
-    def likelihood(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
+    def deviance(self, y: Array, mean: Mean, complement: Mean) -> tuple[Array, Array, Array]:
         excess = y / mean.value - 1
         return 2 * (excess + mean.log_over(y)), excess * mean.rate, jnp.abs(mean.rate)
 
@@ -222,12 +383,44 @@ class Gamma(Restricted):
     def size(self, point: Points) -> Array:
         return point.weight
 
+    def sensitivity(self, point: Points) -> Array:
+        return point.weight / point.y
+
+    def log_likelihood(self, sample: Sample) -> np.ndarray:
+        shape, logs = 1 / sample.solution.dispersion, sample.total(np.log(sample.columns["y"]))
+        return (
+            -shape * sample.cost / 2 - sample.n_points * (_saturated(shape) - np.log(shape)) - logs
+        )
+
+    def draw(self, sample: Sample, mean: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        dispersion = sample.each(sample.solution.dispersion)
+        shape = 1 / np.where(dispersion < np.inf, np.maximum(dispersion, 1e-30), 1)
+        return random.gamma(shape, mean / shape)
+
+    def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
+        from scipy import stats
+
+        return stats.gamma.ppf(share, 1 / dispersion, scale=mean * dispersion)
+
+    def widened(self, mean: np.ndarray, first: np.ndarray, second: np.ndarray, side: int) -> Any:
+        """Its noise is a factor, so the two add in the logarithm."""
+        logs = np.log(np.maximum(first, 0) / mean), np.log(second / mean)
+        return mean * np.exp(side * np.hypot(*logs))
+
+
+def _saturated(count: np.ndarray) -> np.ndarray:
+    """−ln of the Poisson probability of a count whose mean is that count."""
+    from scipy.special import gammaln, xlogy
+
+    count = count.astype(float)
+    return gammaln(count + 1) + count - xlogy(count, count)
+
 
 @dataclass(frozen=True)
-class Working(Squares):
+class Working(LeastSquares):
     """The least-squares problem that starts a GLM: the link of each y, halfway to the mean."""
 
-    family: Family
+    family: Linked
 
     def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
         return self.family.faults(columns)
@@ -235,20 +428,10 @@ class Working(Squares):
     def prepare(self, points: Points, columns: dict[str, Any]) -> Points:
         points = self.family.prepare(points, columns)
         weight = points.weight**2
-        prior = 0.5 * isinstance(self.family, Poisson | Binomial)  # keeps all-zero counts inside
+        prior = self.family.pseudo_count
         average = ((weight * points.y).sum(0) + prior) / (weight.sum(0) + 2 * prior)
-        eta = LINKS[self.family.link].predictor(average + 0.5 * (points.y - average))
+        eta = self.family.predictor(average + 0.5 * (points.y - average))
         target = eta - points.extra.get("offset", 0)
         factor = jnp.abs(self.family.terms([target], points).rows[0][1])
         usable = jnp.isfinite(target + factor)
         return Points(points.x, jnp.where(usable, target, 0), jnp.where(usable, factor, 0), {})
-
-
-FAMILIES = {"gaussian": Family, "poisson": Poisson, "binomial": Binomial, "gamma": Gamma}
-
-CANONICAL_LINKS = {
-    "gaussian": "identity",
-    "poisson": "log",
-    "binomial": "logit",
-    "gamma": "inverse",
-}

@@ -8,33 +8,29 @@ stage. That is the quadratic penalty method.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._backend.routines import once
 from jaxfit._backend.sums import SUM, fold
-from jaxfit.noise.glm import LINKS, Restricted
 from jaxfit.parameters import Box
 from jaxfit.solver import levenberg_marquardt as lm
 from jaxfit.solver.covariance import separated
 from jaxfit.solver.linalg import gradient
 from jaxfit.solver.points import Points
-from jaxfit.solver.problem import Problem, Squares
+from jaxfit.solver.problem import Problem
 from jaxfit.status import Status
+
+if TYPE_CHECKING:
+    from jaxfit.noise.glm import Family
 
 _STAGES = 12
 _FIRST_REACH = 1e3  # the factor between the data and the end of the range; each stage squares it
 _STIFFENING = 1e3  # of the penalty, at each stage
 _RETREAT = 4.0  # the growth of the margin that keeps a mean inside the edge, at each stage
 _SAME_COST = 1e-7
-
-
-def family_of(objective: Squares) -> Restricted | None:
-    """The family with a restricted domain that this objective is, or wraps."""
-    inner = getattr(objective, "inner", objective)
-    return inner if isinstance(inner, Restricted) else None
 
 
 class _Progress(NamedTuple):
@@ -46,7 +42,7 @@ class _Progress(NamedTuple):
 class Stages:
     """The relaxed forms of a problem, and the minimisation that runs through them."""
 
-    def __init__(self, family: Restricted, problem: Problem) -> None:
+    def __init__(self, family: "Family", problem: Problem) -> None:
         def moments(tile: Points) -> list[Array]:
             return [tile.weight**2, tile.weight**2 * tile.y]
 
@@ -78,12 +74,11 @@ class Stages:
         # At an optimum only the edge can be in the way of a cost that still falls.
         pull = once(jnp.where(free, gradient(system, groups) ** 2 / curvature, 0))
         held = pull > jnp.maximum(0.05 * pull.max(0), 100 * task.tol**2)
-        held |= free & separated(
-            exact, state.params, system, ~inside, task.tol
-        )  # between two edges
+        one_sided = self.family.one_sided(exact.points)
+        held |= free & separated(exact, state, one_sided, ~inside, task.tol)  # between two edges
         held = groups.join(held.astype(jnp.int32)) > 0
         held = once(held & self._is_smooth(state, jnp.where(held, lax.rsqrt(curvature), 0)))
-        values = self.problem.outward(state.params)[0]
+        values = self.problem.coordinates.outward(state.params)[0]
         return (
             exact,
             task._replace(low=jnp.where(held, state.params, task.low)),
@@ -138,11 +133,10 @@ class Stages:
                 if 1 in family.edges
                 else high
             )
-        predictor = LINKS[family.link].predictor
         names = ("highest", "lowest") if family.link == "inverse" else ("lowest", "highest")
         for name, mean in zip(names, (low, high), strict=True):
             if mean is not None:
-                columns[name] = predictor(mean)
+                columns[name] = family.predictor(mean)
         return self._with(columns or {"lowest": jnp.full_like(stage, -jnp.inf)})
 
     def _exact(self, task: lm.Task, state: lm.State, pressed: Array) -> Problem:

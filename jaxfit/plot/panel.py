@@ -11,12 +11,11 @@ import numpy as np
 from jaxfit.data.curves import Curves
 from jaxfit.inference.bands import band
 from jaxfit.inference.derive import notes_of
-from jaxfit.inference.fits import Fits, group_labels, has_family, has_scatter
+from jaxfit.inference.fits import Fits, group_labels
 from jaxfit.inference.intervals import default_limits, needs_profile
 from jaxfit.inference.refits import obstacle
-from jaxfit.inference.residuals import given_variances, misfits, positions
+from jaxfit.inference.residuals import misfits, positions
 from jaxfit.inference.wording import between, fitted_names, label_of, with_error
-from jaxfit.noise.glm import Binomial
 from jaxfit.plot.axis import Axis
 from jaxfit.plot.style import Style
 from jaxfit.status import Status
@@ -48,10 +47,10 @@ def make_panels(fits: Fits, rows: np.ndarray, style: Style, intervals: bool = Fa
     curves, singles = some.job.curves, [some[i] for i in range(len(rows))]
     columns, fitted = curves.flat(), some.mean_at(positions(some))
     with np.errstate(all="ignore"):
-        table = {"y": columns["y"] / columns.get("trials", 1), "residual": misfits(some)}
+        table = {"y": columns["y"] / some.noise.exposure(columns), "residual": misfits(some)}
     table |= {"clipped": ~some.used_points, "fitted": fitted}
     if columns.keys() & {"sigma", "y_cov"}:
-        table["sigma"] = np.sqrt(np.abs(given_variances(some)))
+        table["sigma"] = np.sqrt(np.abs(some.noise.settings_of(curves)))
     if "x_sigma" in columns:
         table["x_sigma"] = np.abs(columns["x_sigma"])
     smooth = some.source.pointwise and some.source.point == ()
@@ -119,10 +118,8 @@ def _at_points(points: dict[str, np.ndarray], with_band: bool) -> dict[str, np.n
 
 
 def _names(single: Fits, x_name: str, weighted: bool, style: Style) -> tuple[str, str, str]:
-    y_name = "share of trials" if isinstance(single.setup.objective, Binomial) else "y"
-    residual = "residual / σ" if weighted or has_scatter(single) else "residual"
-    if has_family(single):
-        residual = "deviance res."
+    y_name = single.noise.mean_name
+    residual = single.noise.misfit_name or ("residual / σ" if weighted else "residual")
     return style.xlabel or x_name, style.ylabel or y_name, residual
 
 
@@ -132,7 +129,7 @@ def _quality(single: Any) -> str:
         parts.append(f"{single.n_clipped} clipped")
     if np.isfinite(single.chi2) and single.dof > 0 and single.groups is None:
         mean = single.chi2 / single.dof
-        parts.append(f"χ²/dof {mean:.3g}" if single.absolute else f"rms {mean**0.5:.3g}")
+        parts.append(f"χ²/dof {mean:.3g}" if single.noise.absolute else f"rms {mean**0.5:.3g}")
     return ", ".join(parts)
 
 

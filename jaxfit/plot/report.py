@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from jaxfit.inference.diagnostics import Diagnostics
 from jaxfit.inference.fits import Fits, whole_group
 from jaxfit.inference.summary import findings, tally
-from jaxfit.inference.wording import describe_method, digits_for, fitted_names, significant
+from jaxfit.inference.wording import digits_for, fitted_names, significant
 from jaxfit.plot import page
 from jaxfit.plot.draw import draw
 from jaxfit.plot.figures import add_axes, describe
@@ -74,7 +74,9 @@ class Report:
         with np.errstate(all="ignore"):
             dof = solution.dof * solution.n_points / whole_group(result, "n_points")
             misfit = np.where(
-                ok, solution.chi2 / dof if result.absolute else np.sqrt(solution.chi2 / dof), np.nan
+                ok,
+                solution.chi2 / dof if result.noise.absolute else np.sqrt(solution.chi2 / dof),
+                np.nan,
             )
         lot = self._random.uniform(size=len(ok))
         values = {**result.params, self._misfit: misfit}
@@ -94,7 +96,7 @@ class Report:
         with np.errstate(all="ignore"):
             # About the logarithm of p_flat, which itself underflows for any good fit.
             evidence = dof * np.log1p(-np.ravel(Diagnostics(result).r_squared))
-            evidence /= np.maximum(misfit, 1) if result.absolute else 1
+            evidence /= np.maximum(misfit, 1) if result.noise.absolute else 1
         self._best.offer(np.where(ok, evidence, np.nan), panels)
         self._worst.offer(-misfit, panels)
         self._candidates.offer(np.where(ok, lot, np.nan), panels)
@@ -125,8 +127,8 @@ class Report:
         return page.page(self.title, parts)
 
     def _check(self, result: Fits) -> None:
-        method, model = f"{result.model.name}: {describe_method(result)}", result.model
-        misfit = "χ²/dof" if result.absolute else "rms residual"
+        method, model = f"{result.model.name}: {result.noise.description}", result.model
+        misfit = "χ²/dof" if result.noise.absolute else "rms residual"
         names = fitted_names(result)
         logs = {*model.logarithmic, *model.positive_quantities}
         columns = {**{name: name in logs for name in names[:_MOST_HISTOGRAMS]}, misfit: True}

@@ -1,4 +1,4 @@
-"""One chunk from raw columns to a solution: set up, minimise, clip or rescale, and conclude."""
+"""One chunk from raw columns to a solution: set up, minimise or clip, and conclude."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,140 +6,124 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxfit._backend.routines import pick
 from jaxfit._backend.sums import SUM, Tiling, fold
-from jaxfit.noise import relaxation
-from jaxfit.noise.errors_in_x import Scatter
-from jaxfit.noise.glm import Restricted
-from jaxfit.noise.robust import Robust, fit_and_rescale
-from jaxfit.parameters import Box, bounds
+from jaxfit.parameters import Box
+from jaxfit.solver import clipping
 from jaxfit.solver import levenberg_marquardt as lm
-from jaxfit.solver.clipping import fit_and_clip
 from jaxfit.solver.covariance import Solution, conclude
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import QRFactor
 from jaxfit.solver.normal_equations import NormalEquations
 from jaxfit.solver.points import Chunk, Points, Summary, load, summarize
-from jaxfit.solver.problem import Problem, Settings, Setup, Squares
+from jaxfit.solver.problem import Problem, Settings, Setup
 from jaxfit.status import Status
 
-FAST_ITERATIONS = 100  # after which a curve is handed to the QR solver
-_LOG_STRIDE = 2.0  # a logarithmic parameter changes by at most e² in a step
+FAST_ITERATIONS = 100  # on the normal equations, after which a curve is handed to the QR pass
 
 
 def fit_chunk(
     setup: Setup, tiling: Tiling, constants: Sequence[Array], settings: Settings, chunk: Chunk
 ) -> tuple[Solution, Array | None]:
     """Fit every curve of a chunk. With clipping, also give the ``(N, C)`` points that were kept."""
-    groups, count = Groups(chunk.labels, setup.shared), chunk.length.max()
-    points, bad = load(chunk, setup.objective, tiling)
+    setup = setup.with_absolute(settings.absolute)
+    objective, parameters, inputs = setup.objective, setup.parameters, chunk.inputs
+    groups, count = Groups(chunk.labels, parameters.n_shared), chunk.length.max()
+    points, bad = load(chunk, objective, tiling)
     summary = summarize(points, count, tiling)
-    problem = Problem(setup, tiling, constants, points, count, chunk.inputs["start"], groups)
-    if isinstance(setup.objective, Scatter):
-        problem = _with_first_scatter(problem, summary)
-    box = bounds(setup, chunk, summary, groups)
-    start = jnp.clip(pick(problem.values, setup.free), box.low, box.high)
-    unusable = ~jnp.isfinite(problem.values).all(0) & (summary.n_points > 0)
-    bad |= unusable | ~jnp.isfinite(summary.magnitude) | (box.low > box.high).any(0)
-    start = jnp.where(jnp.isfinite(start), start, 1)
-    if {*setup.logarithmic, *setup.signed} & set(setup.free):
-        logged = problem.among(setup.logarithmic) & (box.low >= 0) | problem.among(setup.signed)
-        problem = replace(problem, signs=logged * jnp.sign(start))
-    signs = problem.signs
-    stride = None if signs is None else jnp.where(signs != 0, _LOG_STRIDE, jnp.inf + signs)
+    problem = Problem(setup, tiling, constants, points, count, inputs["start"], groups)
+    problem = objective.with_starts(problem, summary)
+    box = parameters.box(inputs, summary, groups)
+    start = parameters.first_values(problem.values, inputs, box)
+    coordinates = parameters.coordinates(start, box)
+    problem = replace(
+        problem,
+        coordinates=coordinates,
+        inputs=inputs,
+        constraint_constants=settings.constraint_constants,
+    )
 
-    status = _first_status(bad, summary.n_points, box, groups)
-    state = lm.begin(problem.inward(start), status, QRFactor if setup.qr else NormalEquations)
+    moving = box.low != box.high
+    # A prior settles its parameter as a point would, unless the points must also give the noise.
+    unsettled = moving
+    if parameters.priors:
+        unsettled &= ~(parameters.has_prior(inputs) & objective.absolute)
+    status = _first_status(bad | _is_unusable(problem, summary, box), summary, unsettled, groups)
+    state = lm.begin(coordinates.inward(start), status, QRFactor if setup.qr else NormalEquations)
     stragglers = (status == lm.RUNNING).sum() * settings.straggler_share
+    magnitude = None if objective.quadratic else _typical_magnitude(problem)
 
-    family = relaxation.family_of(setup.objective)
-    magnitude = None if setup.objective.quadratic else _typical_magnitude(problem)
-
-    def task(problem: Problem, summary: Summary, status: Array) -> lm.Task:
+    def make_task(problem: Problem, summary: Summary, status: Array) -> lm.Task:
+        fitted = status < Status.NONFINITE
         return lm.Task(
-            problem.evaluate,
-            groups,
-            problem.inward(box.low),
-            problem.inward(box.high),
-            stride,
-            _degrees_of_freedom(summary.n_points, status < Status.NONFINITE, box, groups),
-            jnp.where(
-                status < Status.NONFINITE, summary.magnitude if magnitude is None else magnitude, 0
-            ),
-            _largest_variance(problem, settings),
-            settings.tol,
-            settings.max_iter,
-            settings.cautious,
-            setup.linear,
-            setup.damped,
-            setup.objective.cost_is_squares,
-            relaxation.Stages(family, problem) if family else None,
+            evaluate=problem.evaluate,
+            groups=groups,
+            low=coordinates.inward(box.low),
+            high=coordinates.inward(box.high),
+            max_step=coordinates.max_step,
+            dof=_degrees_of_freedom(summary, fitted, moving, groups),
+            magnitude=jnp.where(fitted, summary.magnitude if magnitude is None else magnitude, 0),
+            largest_variance=jnp.asarray(objective.largest_variance(problem), start.dtype),
+            tol=settings.tol,
+            max_iter=settings.max_iter,
+            cautious=settings.cautious,
+            linear=setup.linear,
+            damped=setup.damped,
+            least_squares=objective.cost_is_squares,
+            stages=objective.stages(problem),
         )
 
-    mask, given = None, summary.n_points
+    offered = summary.n_points
     if setup.clip:
-        state, mask = fit_and_clip(problem, summary, task, state, stragglers, settings)
+        state, mask = clipping.fit_and_clip(
+            problem, summary, make_task, state, stragglers, settings
+        )
         problem = problem.weighted(points.weight * mask.keep)
         summary = summarize(problem.points, count, tiling)
-    elif isinstance(setup.objective, Robust) and setup.objective.estimates_scale:
-        state, problem = fit_and_rescale(problem, summary, task, state, stragglers)
     else:
-        state = lm.minimize(task(problem, summary, status), state, stragglers)
+        state, problem = objective.minimize(problem, summary, make_task, state, stragglers)
 
-    ended = task(problem, summary, state.status)
-    if isinstance(setup.objective, Restricted) and setup.objective.edges:
-        problem, ended, box = relaxation.Stages(setup.objective, problem).bounded(ended, state, box)
-    solution = conclude(problem, ended, state, summary, box, settings)
-    if mask is None:
-        return solution, None
-    clipped = jnp.where(solution.status < Status.NONFINITE, given - summary.n_points, 0)
-    over = (solution.status >= 0) & (solution.status <= Status.UNDETERMINED)
-    over &= (clipped > given / 4) | mask.exhausted
-    status = jnp.where(over, int(Status.OVERCLIPPED), solution.status)
-    n_points = given - clipped
-    keep = jnp.where(solution.status < Status.NONFINITE, mask.keep, points.weight > 0)
-    return solution._replace(status=status, n_clipped=clipped, n_points=n_points), keep
+    task = make_task(problem, summary, state.status)
+    spare = task.dof
+    if parameters.priors:
+        spare = _degrees_of_freedom(summary, state.status < Status.NONFINITE, unsettled, groups)
+    problem, task, box = objective.at_minimum(problem, task, state, box)
+    solution = conclude(problem, task, state, summary, box, spare)
+    if setup.clip:
+        return clipping.report(solution, mask, offered, points)
+    return solution, None
 
 
-def _with_first_scatter(problem: Problem, summary: Summary) -> Problem:
-    """Where the intrinsic variance has no start, begin with all of the residuals' variance."""
-    plain = problem.setup._replace(objective=Squares(), free=())
-    unweighted = problem.weighted((problem.points.weight > 0).astype(problem.values.dtype))
-    misses = replace(unweighted, setup=plain, values=problem.values[:-1]).terms(problem.values[:0])
-    variance = jnp.nan_to_num(misses.cost.sum(0) / summary.n_points, posinf=1)
-    if problem.setup.shared and problem.setup.free[-1] == len(problem.values) - 1:  # it is shared
-        variance = problem.groups.largest(variance)
-    given = problem.values[-1]
-    return problem.with_own(jnp.where(given >= 0, given, variance))
+def _is_unusable(problem: Problem, summary: Summary, box: Box) -> Array:
+    """Curves with a start, fixed value or prior that is no number, or with bounds that cross."""
+    numbers = jnp.isfinite(problem.values).all(0)
+    if problem.setup.parameters.priors:
+        numbers &= jnp.isfinite(problem.inputs["prior_weight"]).all(0)
+    overflows = ~jnp.isfinite(summary.magnitude)
+    return (~numbers & (summary.n_points > 0)) | overflows | (box.low > box.high).any(0)
 
 
-def _typical_magnitude(problem: Problem) -> Array:
-    """Σ (y/noise)² with each term at their geometric mean, which a wild point cannot inflate."""
-    objective = problem.setup.objective
-
-    def logs(tile: Points) -> list[Array]:
-        size = jnp.abs(getattr(objective, "inner", objective).size(tile))
-        return [jnp.log(jnp.where(size > 0, size, 1)), (size > 0).astype(size.dtype)]
-
-    total, count = fold(logs, [SUM, SUM], problem.points, problem.count, problem.tiling)
-    return count * jnp.exp(2 * total / jnp.maximum(count, 1))
-
-
-def _largest_variance(problem: Problem, settings: Settings) -> Array:
-    """The variance that the residuals are known not to exceed, outliers apart."""
-    robust = isinstance(problem.setup.objective, Robust)
-    unknown = problem.values[-1] ** 2 if robust else jnp.inf
-    return jnp.where(settings.absolute, 1, unknown).astype(problem.values.dtype)
-
-
-def _first_status(bad: Array, n_points: Array, box: Box, groups: Groups) -> Array:
-    own = (box.low != box.high)[: len(box.low) - groups.shared].sum(0)
-    enough = ~bad & (n_points >= jnp.maximum(own, 1))
-    enough &= _degrees_of_freedom(n_points, enough, box, groups) >= 0
+def _first_status(bad: Array, summary: Summary, unknown: Array, groups: Groups) -> Array:
+    """RUNNING for the curves that have sound data, and a point for each ``unknown`` parameter."""
+    own = unknown[: len(unknown) - groups.shared].sum(0)
+    enough = ~bad & (summary.n_points >= jnp.maximum(own, 1))
+    enough &= _degrees_of_freedom(summary, enough, unknown, groups) >= 0
     status = jnp.where(enough, lm.RUNNING, int(Status.TOO_FEW_POINTS))
     return jnp.where(bad, int(Status.BAD_DATA), status).astype(jnp.int32)
 
 
-def _degrees_of_freedom(n_points: Array, fitted: Array, box: Box, groups: Groups) -> Array:
-    moving, own = box.low != box.high, len(box.low) - groups.shared
-    return groups.total(jnp.where(fitted, n_points - moving[:own].sum(0), 0)) - moving[own:].sum(0)
+def _degrees_of_freedom(summary: Summary, fitted: Array, unknown: Array, groups: Groups) -> Array:
+    """The points of a group's ``fitted`` curves, less its ``(P, C)`` unknown parameters."""
+    own = len(unknown) - groups.shared
+    each = jnp.where(fitted, summary.n_points - unknown[:own].sum(0), 0)
+    return groups.total(each) - unknown[own:].sum(0)
+
+
+def _typical_magnitude(problem: Problem) -> Array:
+    """Σ (y/noise)² with each term at their geometric mean, which a wild point cannot inflate."""
+
+    def logs(tile: Points) -> list[Array]:
+        size = jnp.abs(problem.setup.objective.size(tile))
+        return [jnp.log(jnp.where(size > 0, size, 1)), (size > 0).astype(size.dtype)]
+
+    total, count = fold(logs, [SUM, SUM], problem.points, problem.count, problem.tiling)
+    return count * jnp.exp(2 * total / jnp.maximum(count, 1))

@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from jaxfit._backend.routines import numbers, once, pick, placed
 from jaxfit._backend.sums import Tiling, add_up
-from jaxfit.parameters import bounds
 from jaxfit.solver import clipping
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import solve
+from jaxfit.solver.objective import LeastSquares
 from jaxfit.solver.points import Chunk, Points, load, summarize, without
-from jaxfit.solver.problem import Problem, Setup, Squares
+from jaxfit.solver.problem import Problem, Setup
 from jaxfit.solver.trust_region import Region, constrained_step
 
 
@@ -43,28 +43,28 @@ def find_starts(
 ) -> Array:
     """``(families, parameters, C)`` starts, best first. They fill the NaNs of ``chunk.start``.
 
-    At a ``coarse`` only the first few nodes are scored, and only the first start means anything.
+    If ``coarse``, only the first few nodes are scored, and only the first start means anything.
     """
-    objective, count = setup.objective, chunk.length.max()
-    points, _ = load(chunk, objective if objective.pointwise else Squares(), tiling)
+    objective, parameters, count = setup.objective, setup.parameters, chunk.length.max()
+    points, _ = load(chunk, objective if objective.pointwise else LeastSquares(), tiling)
     points = points._replace(extra={})
     summary = summarize(points, count, tiling)
     if setup.clip and not guess.anchors:
-        points = without(points, clipping.suspect(points, summary, len(setup.free)))
-    box = bounds(setup._replace(shared=0), chunk, summary, Groups())
+        points = without(points, clipping.most_extreme(points, summary, len(parameters.free)))
+    box = parameters.box(chunk.inputs, summary, Groups())
     given, endless = (
         ~jnp.isnan(chunk.inputs["start"]),
         jnp.full_like(chunk.inputs["start"], jnp.inf),
     )
-    low = jnp.where(given, chunk.inputs["start"], placed(box.low, setup.free, -endless))
-    high = jnp.where(given, chunk.inputs["start"], placed(box.high, setup.free, endless))
+    low = jnp.where(given, chunk.inputs["start"], placed(box.low, parameters.free, -endless))
+    high = jnp.where(given, chunk.inputs["start"], placed(box.high, parameters.free, endless))
 
     seen = points if guess.weighted else _stretched(points)
     # vmap would move the lanes to the front anyway, and do it again for each operation.
     curves = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (seen.x, seen.y, seen.weight, low))
     proposed = jax.vmap(lambda *curve: _on_grid(guess.propose(*curve)), out_axes=-1)(*once(curves))
     families, nodes = next(iter(proposed.values())).shape[:2] if proposed else (1, 1)
-    linear = tuple(index for index in guess.linear if index in setup.free and not setup.linear)
+    linear = tuple(index for index in guess.linear if index in parameters.free and not setup.linear)
 
     blank = placed([0] * len(guess.linear), guess.linear, jnp.full_like(low, jnp.nan))
 
@@ -77,8 +77,8 @@ def find_starts(
     if not linear and families == nodes == 1:
         return node_at(0, 0)[None]
 
-    model = Setup(setup.function, Squares(), linear, trusted=True)
-    size = len(low) - len(objective.nuisance)
+    model = setup.least_squares(linear, trusted=True)
+    size = parameters.n_model
 
     def score(node: Array) -> tuple[Array, Array]:
         problem = Problem(model, tiling, constants, points, count, node[:size])
@@ -115,7 +115,7 @@ def _in_order(starts: Array, costs: Array) -> Array:
 
 def _solve_linear(problem: Problem, node: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """The lowest cost at a node, and the node with its linear parameters at their best."""
-    linear, groups = problem.setup.free, problem.groups
+    linear, groups = problem.setup.parameters.free, problem.groups
     if not linear:
         return problem.terms(node[:0]).cost.sum(0), node
 

@@ -41,31 +41,29 @@ class Found(NamedTuple):
     cov: Array
 
 
-class Constraints(NamedTuple):
-    """What does not move."""
+class Held(NamedTuple):
+    """What one curve's derivatives take as given."""
 
-    ok: Array
-    held: Array  # at a bound
-    pinned: Array  # between equal bounds
+    ok: Array  # whether it converged
+    bound: Array  # (P,): at a bound
+    pinned: Array  # (P,): between equal bounds
     dof: Array
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def attach(setup: Setup, absolute: bool, inputs: Inputs, found: Found, facts: Constraints) -> Found:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attach(setup: Setup, inputs: Inputs, found: Found, held: Held) -> Found:
     """One curve's ``found``, with derivatives by ``inputs``. They are zero unless it is ``ok``."""
     return found
 
 
 @attach.defjvp
-def _attach_jvp(
-    setup: Setup, absolute: bool, primals: tuple, tangents: tuple
-) -> tuple[Found, Found]:
-    inputs, _, facts = primals
-    found = attach(setup, absolute, *primals)  # by this same rule, so that it holds to any order
+def _attach_jvp(setup: Setup, primals: tuple, tangents: tuple) -> tuple[Found, Found]:
+    inputs, _, held = primals
+    found = attach(setup, *primals)  # by this same rule, so that it holds to any order
     # The selections come before and after the model, so that in either mode a failed curve's NaNs
     # are dropped rather than multiplied by zero.
     nudge = jax.tree.map(
-        lambda t: t if t.dtype == jax.dtypes.float0 else jnp.where(facts.ok, t, 0), tangents[0]
+        lambda t: t if t.dtype == jax.dtypes.float0 else jnp.where(held.ok, t, 0), tangents[0]
     )
     residuals = _residuals(setup, inputs, found.params)
 
@@ -74,31 +72,31 @@ def _attach_jvp(
 
     def statistics(params: Array, inputs: Inputs) -> tuple[Array, Array]:
         jacobian, chi2 = jax.jacfwd(residuals)(params, inputs), cost(params, inputs)
-        cov = _inverse(jnp.dot(jacobian.T, jacobian, precision="highest"), facts.pinned)
-        return chi2, cov if absolute else cov * chi2 / facts.dof
+        cov = _inverse(jnp.dot(jacobian.T, jacobian, precision="highest"), held.pinned)
+        return chi2, cov if setup.objective.absolute else cov * chi2 / held.dof
 
     slope = jax.jacfwd(cost)
     pull = jax.jvp(partial(slope, found.params), (inputs,), (nudge,))[1]
-    step = -(_inverse(jax.jacfwd(slope)(found.params, inputs), facts.held) * pull).sum(1)
+    step = -(_inverse(jax.jacfwd(slope)(found.params, inputs), held.bound) * pull).sum(1)
     moved = Found(step, *jax.jvp(statistics, (found.params, inputs), (step, nudge))[1])
-    return found, select(facts.ok, moved, jax.tree.map(jnp.zeros_like, found))
+    return found, select(held.ok, moved, jax.tree.map(jnp.zeros_like, found))
 
 
-def polish(setup: Setup, inputs: Inputs, params: Array, facts: Constraints) -> Array:
+def polish(setup: Setup, inputs: Inputs, params: Array, held: Held) -> Array:
     """One exact Newton step, which takes a converged curve from the tolerance to rounding error."""
     residuals = _residuals(setup, inputs, params)
     slope = jax.jacfwd(lambda params: (residuals(params, inputs) ** 2).sum())
-    better = params - (_inverse(jax.jacfwd(slope)(params), facts.held) * slope(params)).sum(1)
+    better = params - (_inverse(jax.jacfwd(slope)(params), held.bound) * slope(params)).sum(1)
     before, after = ((residuals(p, inputs) ** 2).sum() for p in (params, better))
     harmless = after <= before * (1 + jnp.finfo(before.dtype).eps ** 0.75)
-    return jnp.where(facts.ok & harmless, better, params)
+    return jnp.where(held.ok & harmless, better, params)
 
 
 def _residuals(setup: Setup, at: Inputs, solution: Array) -> Callable[[Array, Inputs], Array]:
     """The weighted residuals as a function of the free parameters and the inputs."""
 
     def merge(params: Array, values: Array) -> Array:
-        return values.at[jnp.array(setup.free)].set(params)
+        return values.at[jnp.array(setup.parameters.free)].set(params)
 
     def predict(x: Any, values: Any, constants: Sequence[Array]) -> Array:
         def model(x: Any) -> Array:
@@ -136,11 +134,10 @@ def _inverse(matrix: Array, held: Array) -> Array:
     return eliminate(NormalEquations(padded), Groups(), held[:, None]).inverse()[..., 0]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1))
 def solve_chunk(
     setup: Setup,
     guess: Guess | None,
-    absolute: bool,
     constants: Sequence[Array],
     settings: Settings,
     chunk: Chunk,
@@ -150,21 +147,21 @@ def solve_chunk(
     solution, start, used = _search(
         setup, guess, *lax.stop_gradient((constants, settings, chunk, defaults))
     )
-    free = jnp.array(setup.free)
+    free = jnp.array(setup.parameters.free)
     values = jnp.where(jnp.isnan(chunk.inputs["start"]), start, chunk.inputs["start"])
     points = gather(chunk.columns, weights(chunk.columns, used), used.argmax(0))
     inputs = Inputs(points, values, constants)
     low, high = lax.stop_gradient((chunk.inputs["low"][free], chunk.inputs["high"][free]))
     ok, pinned = solution.status == Status.CONVERGED, low == high
-    facts = Constraints(ok, solution.at_bound | pinned, pinned, solution.dof)
+    held = Held(ok, solution.at_bound | pinned, pinned, solution.dof)
 
     axes = Inputs(-1, -1, None), -1, -1  # type: ignore[arg-type]
     polished = jax.vmap(partial(polish, setup), axes, -1)
     params = jnp.fmin(
-        jnp.fmax(polished(lax.stop_gradient(inputs), solution.params, facts), low), high
+        jnp.fmax(polished(lax.stop_gradient(inputs), solution.params, held), low), high
     )
     found = Found(jnp.where(ok, params, solution.params), solution.chi2, solution.cov)
-    found = jax.vmap(partial(attach, setup, absolute), axes, -1)(inputs, found, facts)
+    found = jax.vmap(partial(attach, setup), axes, -1)(inputs, found, held)
     cov = (
         jnp.zeros((len(values), *values.shape), values.dtype).at[jnp.ix_(free, free)].set(found.cov)
     )
@@ -196,7 +193,7 @@ def _search(
     doubtful = first[0].doubtful & (first[0].iterations < settings.max_iter)
 
     def again() -> tuple:
-        onward = start.at[jnp.array(setup.free)].set(first[0].params)
+        onward = start.at[jnp.array(setup.parameters.free)].set(first[0].params)
         rest = chunk._replace(
             inputs=chunk.inputs | {"start": onward}, length=chunk.length * doubtful
         )

@@ -1,17 +1,23 @@
-"""The normal equations of a few parameters, solved with every loop written out.
+"""The normal equations JᵀJ·step = Jᵀr: forming them from the points, and solving them.
 
-This is ``linalg.eliminate`` for the common case. As straight-line arithmetic on whole lanes it is
-fifteen times as fast, but its compile time grows with the cube of the number of parameters.
+J is the ``(N, P)`` Jacobian of the weighted model and r holds the weighted residuals, so that the
+step minimises |r − J·step|². J itself is never stored: each point adds its row's products to
+[J r]ᵀ[J r], which holds JᵀJ, Jᵀr and the cost rᵀr together. ``linalg`` has the QR factor that takes
+their place where they are ill-conditioned, and the elimination for many or shared parameters.
 """
 
+from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxfit._backend.routines import in_routine, stack
-from jaxfit._backend.sums import add_up
+from jaxfit._backend.routines import in_routine, stack, subroutine
+from jaxfit._backend.sums import SUM, Tiling, add_up, fold, stored_rows
 from jaxfit.solver.groups import Groups
+from jaxfit.solver.points import Points
 
 # Beyond this many parameters, code that is written out entry by entry compiles too slowly.
 WIDE = 8
@@ -26,20 +32,58 @@ class NormalEquations(NamedTuple):
         """The squared norm of each column of [J r]."""
         return diagonal(self.matrix)
 
+    def including(self, rows: Array) -> "NormalEquations":
+        """The equations once further ``(K, P + 1, C)`` rows of [J r] are added."""
+        return NormalEquations(self.matrix + matmul(rows.swapaxes(0, 1), rows))
+
     def products(self, matrix: Array, column: Array | int) -> Array:
+        """The inner products of one column of [J r] with all, from a partly eliminated matrix."""
         return lax.dynamic_index_in_dim(matrix, column, 0, keepdims=False)
 
     def damped(self, damping: Array) -> Array:
+        """The matrix with JᵀJ + diag(damping) in the place of JᵀJ."""
         return self.matrix + on_diagonal(damping, len(self.matrix))
 
     def gain(self, step: Array) -> Array:
-        """|r|² - |r - J step|²."""
+        """|r|² − |r − J·step|² = stepᵀ·(2·Jᵀr − JᵀJ·step): the predicted fall in the cost."""
         curvature = add_up(self.matrix[:-1, :-1] * step, axis=1)
         return add_up(step * (2 * self.matrix[-1, :-1] - curvature))
 
     def resolution(self) -> float:
         """The share of a column's squared norm below which what is left of it is rounding."""
         return 500 * float(jnp.finfo(self.matrix.dtype).eps)
+
+
+def sum_products(
+    linearize: Callable[[Points], tuple[Array, list, Array]],
+    parameters: int,
+    points: Points,
+    count: Array,
+    tiling: Tiling,
+    *,
+    cost_is_squares: bool,
+    stored: bool,
+) -> tuple[Array, Array, NormalEquations]:
+    """Form [J r]ᵀ[J r] = Σ rowᵀ·row over the first ``count`` points, an entry at a time.
+
+    ``linearize(tile)`` gives each point's cost, its rows of [J r] as lists of entries, and a probe
+    that is finite if its derivatives were. The results are the sums of those three. Rows that cost
+    much to work out are ``stored`` between the two steps, on a device where that is faster.
+    """
+    size = parameters + 1
+    pairs = [(i, j) for i in range(size) for j in range(i + 1)]  # the matrix is symmetric
+
+    def products(tile: Points) -> list[Array]:
+        cost, rows, probe = subroutine(linearize)(tile)
+        if stored:
+            rows, probe = stored_rows(rows, probe, tiling)
+        entries = [reduce(lax.add, [row[i] * row[j] for row in rows]) for i, j in pairs]
+        return [*entries, probe] if cost_is_squares else [*entries, probe, cost]
+
+    sums = fold(products, [SUM] * (len(pairs) + 2 - cost_is_squares), points, count, tiling)
+    entries = [sums[pairs.index((max(i, j), min(i, j)))] for i, j in np.ndindex(size, size)]
+    cost = entries[-1] if cost_is_squares else sums[-1]
+    return cost, sums[len(pairs)], NormalEquations(stack(entries).reshape(size, size, -1))
 
 
 def diagonal(matrix: Array) -> Array:
@@ -63,12 +107,17 @@ def matmul(left: Array, right: Array) -> Array:
 
 
 def on_diagonal(values: Array, size: int) -> Array:
+    """``(size, size, C)`` matrices with these values down the start of their diagonals."""
     padded = jnp.pad(values, ((0, size - len(values)), (0, 0)))
     return jnp.where(jnp.eye(size, dtype=bool)[:, :, None], padded, 0)
 
 
 class Cholesky(NamedTuple):
-    """JᵀJ + damping = Uᵀ·diag(1/pivots)·U, with ``shares`` above the unit diagonal of U."""
+    """JᵀJ + damping = Uᵀ·diag(1/pivots)·U, with ``shares`` above the unit diagonal of U.
+
+    This is ``linalg.eliminate`` for a few parameters, with every loop written out. As straight-line
+    arithmetic on whole lanes it is fifteen times as fast, but its compile time grows with P³.
+    """
 
     shares: dict[tuple[int, int], Array]
     pivots: list[Array]  # inverted; zero for a direction that is held or singular
@@ -78,6 +127,7 @@ class Cholesky(NamedTuple):
     def solve(
         cls, matrix: Array, floor: Array, damping: Array | None, shift: Array | None
     ) -> "Cholesky":
+        """Factorise and solve. A parameter whose pivot is at its ``floor`` moves by ``shift``."""
         size = len(floor)
         left = {(i, j): matrix[i, j] for j in range(size + 1) for i in range(min(j + 1, size))}
         for i in range(size):
@@ -96,6 +146,7 @@ class Cholesky(NamedTuple):
         return cls(shares, pivots, step if shift is None else step + shift)
 
     def apply(self, vector: Array, groups: Groups) -> Array:
+        """The inverse times a vector, by forward and back substitution."""
         along: list[Array] = []
         for k in range(len(vector)):
             along.append(vector[k] - sum(self.shares[i, k] * along[i] for i in range(k)))

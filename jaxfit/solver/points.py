@@ -11,7 +11,7 @@ from jaxfit._backend.routines import once
 from jaxfit._backend.sums import MAX, MIN, SUM, Tiling, fold
 
 if TYPE_CHECKING:
-    from jaxfit.solver.problem import Squares
+    from jaxfit.solver.objective import Objective
 
 _CONSUMED = "sigma", "where", "y_cov"  # columns that end up in the weights
 
@@ -108,7 +108,7 @@ class Summary(NamedTuple):
     magnitude: Array  # Σ (y/sigma)²
 
 
-def load(chunk: Chunk, objective: "Squares", tiling: Tiling) -> tuple[Points, Array]:
+def load(chunk: Chunk, objective: "Objective", tiling: Tiling) -> tuple[Points, Array]:
     """The points that count, and which curves hold a value that cannot be fitted."""
     columns, dtype = chunk.columns, chunk.dtype
     size = len(columns["y"])
@@ -145,17 +145,6 @@ def summarize(points: Points, count: Array, tiling: Tiling) -> Summary:
         jnp.sqrt(magnitude / weight),
         magnitude,
     )
-
-
-def flat_cost(
-    objective: "Squares", points: Points, mean: Array, count: Array, tiling: Tiling
-) -> Array:
-    """The cost of the best constant, for an objective whose best constant is the mean."""
-
-    def cost(tile: Points) -> list[Array]:
-        return [objective.terms([jnp.broadcast_to(mean, tile.y.shape)], tile).cost]
-
-    return fold(cost, [SUM], points, count, tiling)[0]
 
 
 def without(points: Points, dropped: Array) -> Points:

@@ -1,163 +1,150 @@
-"""What a solver is compiled for, and what it is told when it runs."""
+"""A model, an objective and a chunk's points, as one function of the free parameters.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+``Problem.evaluate`` is the pass over the points that each step of the solver makes. It gives the
+cost, and the linearised problem min |r − J·step|², in which r holds the weighted residuals and J
+their derivatives by automatic differentiation.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxfit._backend.routines import on_accelerator, once, stack, subroutine
-from jaxfit._backend.sums import SUM, Tiling, add_up, fold, over_tiles
+from jaxfit._backend.routines import on_accelerator, once, stack
+from jaxfit._backend.sums import Tiling, add_up, over_tiles
+from jaxfit.parameters import Coordinates, Parameters
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.levenberg_marquardt import QuadraticModel
-from jaxfit.solver.linalg import QRFactor
-from jaxfit.solver.normal_equations import WIDE, NormalEquations, matmul
+from jaxfit.solver.linalg import QRFactor, System
+from jaxfit.solver.normal_equations import WIDE, NormalEquations, sum_products
+from jaxfit.solver.objective import LeastSquares, Objective, Predict, Terms
 from jaxfit.solver.points import Points
-
-Predict = Callable[[Any], Array]
-
-
-class Terms(NamedTuple):
-    cost: Array
-    misfit: Array  # the signed residual in sigmas, which clipping and chi2 read
-    rows: list[tuple[Array, Array]]  # a (residual, factor) for each output
-
-
-@dataclass(frozen=True)
-class Squares:
-    """Weighted least squares, and the base of the other objectives."""
-
-    domain: ClassVar[tuple[float, float]] = (-jnp.inf, jnp.inf)  # of the model's values
-    pointwise: ClassVar[bool] = True
-    quadratic: ClassVar[bool] = True  # in the model's values
-    cost_is_squares: ClassVar[bool] = True  # of the rows' residuals
-    flat_is_mean: ClassVar[bool] = True  # the best constant is the weighted mean
-    nuisance: ClassVar[tuple[str, ...]] = ()  # parameters of its own, after the model's
-
-    def faults(self, columns: dict[str, Any]) -> dict[str, Any]:
-        """The points that this objective cannot use, by cause."""
-        return {}
-
-    def curve_faults(self, columns: dict[str, Any], keep: Any) -> dict[str, Any]:
-        """The curves whose points to ``keep`` cannot be used together, by cause."""
-        return {}
-
-    def prepare(self, points: Points, columns: dict[str, Any]) -> Points:
-        """Whatever is worked out once for a chunk. A NaN marks a curve that cannot be fitted."""
-        return points
-
-    def size(self, point: Points) -> Array:
-        """The point's y in units of its noise, which sets the rounding error of its residual."""
-        return point.y * point.weight
-
-    def locate(self, predict: Predict, own: Sequence[Array], point: Points) -> Points:
-        """Whatever is worked out once for a set of parameters, and is not differentiated."""
-        return point
-
-    def outputs(self, predict: Predict, own: Sequence[Array], point: Points) -> list[Array]:
-        return [predict(point.x)]
-
-    def terms(self, outputs: Sequence[Array], point: Points) -> Terms:
-        residual = (point.y - outputs[0]) * point.weight
-        return Terms(residual**2, residual, [(residual, point.weight)])
 
 
 class Setup(NamedTuple):
-    """Everything that shapes a program. Parameters are numbered in the model's own order."""
+    """Everything that shapes a program."""
 
-    function: Any  # a Function, which the batch fills in for each length of curve
-    objective: Squares
-    free: tuple[int, ...]  # in the solver's order, which has the shared ones last
-    shared: int = 0  # how many of those are shared
+    function: Any  # the model as a Function, which the batch fills in for each length of curve
+    objective: Objective
+    parameters: Parameters
     linear: bool = False  # the cost is quadratic in the free parameters
-    damped: bool = True
-    qr: bool = False  # QR for the normal equations, and differences where autodiff fails
+    damped: bool = True  # Levenberg-Marquardt, and not Gauss-Newton
+    qr: bool = False  # QR in place of the normal equations, and differences where autodiff fails
     clip: bool = False
     robust_clip: bool = False  # clip in units of the residuals' own scale
-    readmit: bool = False
-    logarithmic: tuple[int, ...] = ()  # positive parameters that are searched by factors
-    signed: tuple[int, ...] = ()  # searched by factors too, on whichever side of zero they start
-    scales: tuple[int, ...] = ()  # parameters that mean nothing if their error exceeds them
-    limits: Callable | None = None  # the model's own bounds for a Summary: {index: (low, high)}
-    trusted: bool = False  # where autodiff fails on this model, the derivative is zero
+    readmit: bool = False  # a clipped point may come back
+    trusted: bool = False  # where autodiff gives NaN for this model, the derivative is zero
+
+    def with_absolute(self, absolute: Any) -> "Setup":
+        return self._replace(objective=replace(self.objective, absolute=absolute))
+
+    def least_squares(self, free: Sequence[int], **changes: Any) -> "Setup":
+        """Plain least squares for the same model, in these of its parameters."""
+        parameters = self.parameters.bare(free, self.parameters.n_model)
+        return Setup(self.function, LeastSquares(), parameters, **changes)
 
 
 class Settings(NamedTuple):
     """Numbers that can change without compiling again."""
 
-    tol: Any
+    tol: Any  # the distance from the optimum at which to stop, in standard errors
     max_iter: Any
-    absolute: Any  # whether sigma is known, as opposed to estimated from the residuals
+    absolute: Any  # the objective's, so that absolute_sigma needs no program of its own
     k: Any  # the clipping threshold
     cautious: Any  # whether to keep steps short relative to the start
-    straggler_share: Any  # the share of a chunk's curves that may be left for a later call
+    straggler_share: Any  # of a chunk's curves, which may be left for a later call
+    constraint_constants: Any = ()  # the arrays that a Constraint's function reads
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The cost of a chunk's curves. Its methods take ``params``: ``(P, C)`` coordinates."""
+
     setup: Setup
     tiling: Tiling
-    constants: Sequence[Array]
+    constants: Sequence[Array]  # the arrays that the model reads
     points: Points
     count: Array  # how many rows hold points in any lane
     values: Array  # (all parameters, C): read for the fixed ones
     groups: Groups = Groups()  # noqa: RUF009
-    signs: Array | None = None  # (P, C): ±1 where the solver's coordinate is a logarithm, else 0
-
-    def among(self, indices: Sequence[int]) -> Array:
-        """``(P, 1)``: which free parameters have these numbers."""
-        return jnp.array([index in indices for index in self.setup.free])[:, None]
+    coordinates: Coordinates = Coordinates()  # noqa: RUF009
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # read for priors and a constraint
+    constraint_constants: Sequence[Array] = ()
 
     def weighted(self, weight: Array) -> "Problem":
+        """The problem with other ``(N, C)`` weights."""
         return replace(self, points=self.points._replace(weight=weight))
 
-    def with_own(self, value: Array) -> "Problem":
-        """The problem with the objective's own parameter set to ``value``."""
-        return replace(self, values=jnp.concatenate([self.values[:-1], value[None]]))
+    @property
+    def own(self) -> Array:
+        """``(K, C)``: the values of the objective's own parameters."""
+        return self.values[self.setup.parameters.n_model :]
 
-    def inward(self, values: Array) -> Array:
-        """The solver's coordinates for values of the free parameters."""
-        if self.signs is None:
-            return values
-        logarithm = self.signs * jnp.log(jnp.maximum(self.signs * values, 0))
-        return jnp.where(self.signs != 0, logarithm, values)
-
-    def outward(self, params: Array) -> tuple[Array, Array]:
-        """The free parameters' values, and their derivatives by the solver's coordinates."""
-        if self.signs is None:
-            return params, jnp.ones_like(params)
-        size = once(jnp.exp(self.signs * params))
-        return once(jnp.where(self.signs != 0, self.signs * size, params)), size
-
-    def terms(self, params: Array, tile: Points | None = None) -> Terms:
-        """The objective at each point."""
-        return self._each_point(self._terms, self.outward(params)[0], tile or self.points)
-
-    def rows(self, params: Array) -> Array:
-        """[J r] for each point's first output, shaped ``(N, P + 1, C)``."""
-        values, stretch = self.outward(params)
-        return _stack(self._linearize(values, self.points)[1][:1]) * _with_residual(stretch)
+    def with_own(self, *values: Array) -> "Problem":
+        """The problem with other values for those."""
+        of_model = self.values[: self.setup.parameters.n_model]
+        return replace(self, values=jnp.concatenate([of_model, *(v[None] for v in values)]))
 
     def evaluate(self, params: Array) -> QuadraticModel:
         """The cost and its quadratic model, in one pass over the points."""
-        values, stretch = self.outward(params)
+        values, stretch = self.coordinates.outward(params)
         stretch = _with_residual(stretch)
         linearize = partial(self._linearize, values)
-        if self.setup.qr:
-            cost, probe, matrix = self._accumulate(
-                linearize, lambda m, r: QRFactor(m).including(r)[0]
-            )
-            return QuadraticModel(cost, QRFactor(matrix * stretch), jnp.zeros(cost.shape, bool))
-        if len(params) > WIDE:
-            cost, probe, matrix = self._accumulate(linearize, _add_gram)
+        if self.setup.qr or len(params) > WIDE:
+            cost, probe, system = self._include_tiles(linearize)
         else:
-            cost, probe, matrix = self._add_products(linearize)
-        patched = jnp.zeros(cost.shape, bool) if self.setup.trusted else ~jnp.isfinite(probe)
-        return QuadraticModel(cost, NormalEquations(matrix * (stretch * stretch[:, None])), patched)
+            cost, probe, system = sum_products(
+                linearize,
+                len(params),
+                self.points,
+                self.count,
+                self.tiling,
+                cost_is_squares=self.setup.objective.cost_is_squares,
+                stored=not self.setup.linear,
+            )
+        if self.setup.parameters.penalised:
+            rows = self._penalty_rows(values)
+            cost, system = cost + add_up(rows[:, -1] ** 2), system.including(rows)
+        # By the chain rule, J in the solver's coordinates has each column times dθ/du.
+        factor = stretch if self.setup.qr else stretch * stretch[:, None]
+        sound = self.setup.trusted or self.setup.qr
+        patched = jnp.zeros(cost.shape, bool) if sound else ~jnp.isfinite(probe)
+        return QuadraticModel(cost, type(system)(system.matrix * factor), patched)
+
+    def terms(self, params: Array) -> Terms:
+        """The objective at each point, ``(N, C)``."""
+        return self._each_point(self._terms, self.coordinates.outward(params)[0], self.points)
+
+    def rows(self, params: Array) -> Array:
+        """[J r] for each point's first output, ``(N, P + 1, C)``."""
+        values, stretch = self.coordinates.outward(params)
+        return _stack(self._linearize(values, self.points)[1][:1]) * _with_residual(stretch)
+
+    def penalty_rows(self, params: Array) -> Array:
+        """[J r] for the priors and any constraint, ``(terms, P + 1, C)``."""
+        values, stretch = self.coordinates.outward(params)
+        return self._penalty_rows(values) * _with_residual(stretch)
+
+    def _penalty_rows(self, values: Array) -> Array:
+        parameters = self.setup.parameters
+        return parameters.penalty_rows(values, self.values, self.inputs, self.constraint_constants)
+
+    def _include_tiles(self, linearize: Callable) -> tuple[Array, Array, System]:
+        """As ``sum_products``, for systems that take their rows as matrices, a tile at a time."""
+
+        def update(totals: tuple, tile: Points) -> tuple:
+            cost, rows, probe = linearize(tile)
+            system = totals[2].including(_stack(rows))
+            return totals[0] + add_up(cost), totals[1] + add_up(probe), system
+
+        zero, size = jnp.zeros_like(self.values[0]), len(self.setup.parameters.free) + 1
+        form = QRFactor if self.setup.qr else NormalEquations
+        totals = zero, zero, form(jnp.broadcast_to(zero, (size, size, len(zero))))
+        return over_tiles(update, totals, self.points, self.count, self.tiling.rows)
 
     def _linearize(self, values: Array, tile: Points) -> tuple[Array, list, Array]:
         """``_rows`` for a tile. The QR pass mends derivatives that are not finite."""
@@ -166,37 +153,6 @@ class Problem:
             return found
         mend = partial(self._each_point, partial(self._rows, differences=True), values, tile)
         return lax.cond(jnp.isfinite(found[2].sum()), lambda: found, mend)
-
-    def _add_products(self, linearize: Callable) -> tuple[Array, Array, Array]:
-        size = len(self.setup.free) + 1
-        pairs = [(i, j) for i in range(size) for j in range(i + 1)]
-        plain = self.setup.objective.cost_is_squares
-
-        def products(tile: Points) -> list[Array]:
-            cost, rows, probe = subroutine(linearize)(tile)
-            if self.tiling.style == "joint" and not self.setup.linear:
-                rows, probe = _stored(rows, probe)
-            entries = [reduce(lax.add, [row[i] * row[j] for row in rows]) for i, j in pairs]
-            return [*entries, probe] if plain else [*entries, probe, cost]
-
-        reductions = [SUM] * (len(pairs) + (1 if plain else 2))
-        sums = fold(products, reductions, self.points, self.count, self.tiling)
-        entries = [sums[pairs.index((max(i, j), min(i, j)))] for i, j in np.ndindex(size, size)]
-        matrix = stack(entries).reshape(size, size, -1)
-        return sums[-2 if plain else -1], sums[len(pairs)], matrix
-
-    def _accumulate(self, linearize: Callable, include: Callable) -> tuple[Array, Array, Array]:
-        def update(totals: tuple, tile: Points) -> tuple:
-            cost, rows, probe = linearize(tile)
-            return (
-                totals[0] + add_up(cost),
-                totals[1] + add_up(probe),
-                include(totals[2], _stack(rows)),
-            )
-
-        zero, size = jnp.zeros_like(self.values[0]), len(self.setup.free) + 1
-        totals = zero, zero, jnp.broadcast_to(zero, (size, size, len(zero)))
-        return over_tiles(update, totals, self.points, self.count, self.tiling.rows)
 
     def _each_point(self, function: Callable, values: Array, tile: Points) -> Any:
         """Map ``function(free, fixed, point)`` over a tile, or over its curves if they go whole."""
@@ -212,14 +168,18 @@ class Problem:
     def _reverse_mode(self) -> bool:
         """Whether to differentiate backwards, which gives a point's many derivatives in one go."""
         setup = self.setup
-        return len(setup.free) > WIDE and setup.function.reversible and setup.objective.pointwise
+        return (
+            len(setup.parameters.free) > WIDE
+            and setup.function.reversible
+            and setup.objective.pointwise
+        )
 
-    def _bind(self, free: Any, fixed: list[Array]) -> tuple[Callable, list[Array]]:
+    def _bind(self, free: Any, fixed: list[Array]) -> tuple[Predict, list[Array]]:
         """The model as a function of x alone, and the objective's own parameters."""
         params = list(fixed)
-        for position, value in zip(self.setup.free, free, strict=True):
+        for position, value in zip(self.setup.parameters.free, free, strict=True):
             params[position] = value
-        split = len(params) - len(self.setup.objective.nuisance)
+        split = self.setup.parameters.n_model
 
         def predict(x: Any) -> Array:
             return self.setup.function(self.constants, x, params[:split])
@@ -266,15 +226,6 @@ def _total(jacobian: Any) -> Array:
     return reduce(lax.add, jacobian) if isinstance(jacobian, list) else jacobian.sum(0)
 
 
-def _stored(rows: list, probe: Array) -> tuple[list, Array]:
-    """Have a GPU write just [J r] and a flag to memory, between the model and the sums.
-
-    XLA will not fuse the two, and left to itself it stores up to twice as many arrays.
-    """
-    rows, finite = lax.optimization_barrier((rows, jnp.isfinite(probe)))
-    return rows, jnp.where(finite, 0, jnp.full_like(probe, jnp.nan))
-
-
 def _stack(rows: list) -> Array:
     parts = [stack(row).swapaxes(0, 1) if isinstance(row, list) else row for row in rows]
     return jnp.concatenate(parts)
@@ -284,8 +235,8 @@ def _with_residual(stretch: Array) -> Array:
     return once(jnp.concatenate([stretch, jnp.ones_like(stretch[:1])]))
 
 
-def _add_gram(matrix: Array, rows: Array) -> Array:
-    return matrix + matmul(rows.swapaxes(0, 1), rows)
+# Three ways to the derivatives of a point's outputs by the free parameters. Each gives, for each
+# output, a list by parameter, or one array if the parameters came as an array.
 
 
 def forward(outputs: Callable, free: Any) -> list:

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._backend.routines import once
-from jaxfit.noise.glm import Gamma
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.problem import Problem
 
@@ -59,7 +58,10 @@ def middle_values(
 
 
 class Readings(NamedTuple):
-    """``(N, C)`` arrays in the units of y."""
+    """Where a curve's values are tied, and to what step rounded: ``(N, C)``, in the units of y.
+
+    Either lets a fit pass exactly through most of the points although they are noisy.
+    """
 
     step: Array  # that a reading was rounded to, or zero
     height: Array  # its distance from the nearest plateau, or infinity if there is none
@@ -135,11 +137,9 @@ def _least_positive(values: Array) -> Array:
 
 def readings_of(problem: Problem) -> Readings:
     """The curves' steps and heights, in the units of their misfits."""
-    y, weight = problem.points.y, problem.points.weight
-    counted = weight > 0
-    if isinstance(problem.setup.objective, Gamma):  # its misfits are relative
-        weight = weight / y
-    step, height = inspect_readings(y, counted)
+    points = problem.points
+    weight = problem.setup.objective.sensitivity(points)
+    step, height = inspect_readings(points.y, points.weight > 0)
     return once(Readings(step * weight, height * weight))
 
 

@@ -47,7 +47,7 @@ def test_own_quantities_and_their_errors(ryegrass):
         np.prod(found.interval(method="wald")["ic50"]), found.params["ic50"] ** 2
     )  # in logs
     assert list(found.to_pandas())[8:12] == ["ic50", "ic50_err", "auc", "auc_err"]
-    assert list(pickle.loads(pickle.dumps(found.quantities))) == ["ic50", "auc"]
+    assert list(pickle.loads(pickle.dumps(found._fits.quantities))) == ["ic50", "auc"]
 
 
 def test_a_changed_closure_is_read_anew_and_an_old_one_is_kept():
