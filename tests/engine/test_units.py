@@ -143,7 +143,7 @@ def test_a_result_takes_other_units():
         result.band([500] * u.nm, kind="prediction", sigma=300 * u.mJy),
         result.band([0.5], kind="prediction", sigma=0.3),
     )
-    assert_allclose(result.along_x("fold", 250 * u.nm), 0.25)
+    assert_allclose(result._fits.along_x("fold", 250 * u.nm), 0.25)
     with pytest.raises(ValueError, match=r"'s'.*'um'"):
         result.predict(1 * u.s)
     with pytest.raises(ValueError, match="different units"):
