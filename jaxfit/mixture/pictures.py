@@ -10,8 +10,8 @@ import numpy as np
 from jaxfit.inference.wording import label_of
 from jaxfit.mixture.bands import curve_quantiles, tails
 from jaxfit.mixture.density import SCATTER
-from jaxfit.plot.axis import Axis
-from jaxfit.plot.style import FIT, VERBATIM, Style
+from jaxfit.plot.draw import FIT, VERBATIM
+from jaxfit.plot.panels import Axis
 from jaxfit.status import require, unknown
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _panel(single: "Posterior", ax: Any) -> Any:
     x, y = (columns["x"][0] if several else columns["x"])[present], columns["y"][present]
     if single.draws is not None and not np.isnan(single.draws).any():
         shares = [0.5, *tails(0.95)]
-        axis = Axis.choose(single.plain, x, Style(fold=False))
+        axis = Axis.choose(single.plain, x, fold=False)
         if axis.log:
             ax.set_xscale("symlog", linthresh=x[x > 0].min())
         if several or not single.plain.source.pointwise:

@@ -1,16 +1,24 @@
-"""Draws a panel on Matplotlib axes."""
+"""Draws on Matplotlib axes: a curve's panel, and a histogram."""
 
 from typing import Any
 
 import numpy as np
 from matplotlib import ticker
+from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
 
-from jaxfit.plot.panel import Panel
-from jaxfit.plot.style import CLIPPED, DATA, DOUBTFUL, FAINT, FIT, Style
+from jaxfit.plot.panels import Panel, Style
 from jaxfit.status import Status
 
+# From Okabe and Ito's palette, which is safe for colour-blind readers.
+DATA, FIT, DOUBTFUL, CLIPPED, FAINT = "#222222", "#0072b2", "#e69f00", "#d55e00", "#8a8a8a"
+VERBATIM = {"parse_math": False, "usetex": False}  # an id or a column's name may hold $ or _
 _CROWDED = 1000  # points, beyond which error bars hide more than they show
 _PLAIN = "{x:g}"
+_ARROW = Path(  # a bar at the origin, a shaft down from it, and a head
+    [(-0.3, 0), (0.3, 0), (0, 0), (0, -1), (-0.25, -0.62), (0, -1), (0.25, -0.62)],
+    [Path.MOVETO, Path.LINETO, Path.MOVETO, Path.LINETO, Path.MOVETO, Path.LINETO, Path.LINETO],
+)
 
 
 def draw(panel: Panel, style: Style, main: Any, below: Any = None, small: bool = False) -> None:
@@ -64,6 +72,29 @@ def draw(panel: Panel, style: Style, main: Any, below: Any = None, small: bool =
         lowest.xaxis.get_offset_text().set_fontsize(8)
 
 
+def draw_limits(
+    axes: Any, x: np.ndarray, y: np.ndarray, side: np.ndarray, size: float = 9, **marks: Any
+) -> None:
+    """Limits as arrows of ``size`` points, which start at y and point to where the value lies.
+
+    ``side`` is 1 for an upper limit and −1 for a lower one, and a point with 0 is not drawn. If the
+    y axis is to be inverted, do that first. ``marks`` go to ``Axes.plot``.
+    """
+    marks = {
+        "color": DATA,
+        "linestyle": "none",
+        "markersize": 2 * size,
+        "fillstyle": "none",
+        **marks,
+    }
+    for sign, label in (1, "upper limit"), (-1, "lower limit"):
+        if (chosen := side == sign).any():
+            arrow = _ARROW.transformed(
+                Affine2D().scale(1, -sign if axes.yaxis_inverted() else sign)
+            )
+            axes.plot(x[chosen], y[chosen], marker=arrow, **{"label": label, **marks})
+
+
 def _marks(count: int, small: bool) -> dict[str, Any]:
     size = 1 if count > _CROWDED else (2.5 if small or count > 200 else 4)
     dots = {"marker": "o", "linestyle": "none", "color": DATA, "markeredgewidth": 0}
@@ -114,3 +145,36 @@ def _log_axis(axes: Any, x: np.ndarray) -> None:
     slash = {"marker": [(-0.5, -1), (0.5, 1)], "color": DATA, "markersize": 7, "linestyle": "none"}
     place = {"transform": axes.get_xaxis_transform(), "clip_on": False}
     axes.plot([0.45 * low, 0.55 * low], [0, 0], **slash, **place)
+
+
+def histogram(axes: Any, values: np.ndarray, log: bool) -> int:
+    """Draw finite ``values``, and give how many lie so far out that they were left off."""
+    low, high = np.percentile(values, [2, 98])
+    log = log or 0 < 300 * low < high
+    log = log and low > 0
+    with np.errstate(all="ignore"):
+        scaled = np.log10(np.maximum(values, 1e-300)) if log else values
+    lower, upper = np.percentile(scaled, [10, 90])
+    shown = (
+        scaled[abs(scaled - (lower + upper) / 2) <= 2 * (upper - lower)]
+        if upper > lower
+        else scaled
+    )
+    first, last = shown.min(), shown.max()
+    pad = 0 if last - first > 1e-9 * abs(last) else max(abs(last) / 20, 0.5)
+    edges = np.linspace(first - pad, last + pad, int(np.clip(2 * len(shown) ** 0.5, 5, 50)) + 1)
+    axes.stairs(np.histogram(shown, edges)[0], 10**edges if log else edges, fill=True, color=FIT)
+    axes.axvline(np.median(values), color=DATA, linewidth=0.8, linestyle="--")
+    if log:
+        axes.set_xscale("log")
+        if last - first < 2.5:
+            steps = (1, 2, 5) if last - first > 0.7 else range(1, 10)
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
+            axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(4, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=8, length=2.5)
+    return len(values) - len(shown)

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxfit.inference.fits import Fits
 from jaxfit.options import check_positive
-from jaxfit.plot.draw import draw
-from jaxfit.plot.panel import Panel, make_panels
-from jaxfit.plot.style import CLIPPED, DATA, FAINT, VERBATIM, Style
+from jaxfit.plot.draw import CLIPPED, DATA, FAINT, VERBATIM, draw
+from jaxfit.plot.panels import Panel, Style, make_panels
 from jaxfit.status import Status
 
 _LISTED = 12  # estimates beside a single curve

@@ -1,7 +1,11 @@
 """One page about a whole catalog, gathered batch by batch."""
 
+from base64 import b64encode
 from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from html import escape
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -11,13 +15,9 @@ from jaxfit.inference.diagnostics import Diagnostics
 from jaxfit.inference.fits import Fits, whole_group
 from jaxfit.inference.summary import findings, tally
 from jaxfit.inference.wording import digits_for, fitted_names, significant
-from jaxfit.plot import page
-from jaxfit.plot.draw import draw
+from jaxfit.plot.draw import DOUBTFUL, FIT, VERBATIM, draw, histogram
 from jaxfit.plot.figures import add_axes, describe
-from jaxfit.plot.histogram import histogram
-from jaxfit.plot.panel import Panel, make_panels
-from jaxfit.plot.sample import Lowest
-from jaxfit.plot.style import VERBATIM, Style
+from jaxfit.plot.panels import Panel, Style, make_panels
 from jaxfit.result import FitResult
 from jaxfit.status import Status, count_statuses
 
@@ -53,10 +53,10 @@ class Report:
         self._tally: Counter[str] = Counter()
         self._method, self._misfit = "", ""
         self._columns: dict[str, bool] = {}  # of the histograms, and whether each is logarithmic
-        self._values = Lowest(_SAMPLED)
-        self._best, self._worst = Lowest(_SHOWN), Lowest(2 * _SHOWN)
-        self._candidates = Lowest(_CANDIDATES)
-        self._failures = {status: Lowest(_SHOWN) for status in Status if status}
+        self._values = _Lowest(_SAMPLED)
+        self._best, self._worst = _Lowest(_SHOWN), _Lowest(2 * _SHOWN)
+        self._candidates = _Lowest(_CANDIDATES)
+        self._failures = {status: _Lowest(_SHOWN) for status in Status if status}
 
     def add(self, result: FitResult) -> None:
         """Take in one batch of fits of the same model."""
@@ -109,12 +109,12 @@ class Report:
         """The page, which needs no other file and no network."""
         total = self._statuses.total()
         if not total:
-            return page.page(self.title, [page.paragraph("There are no fits.")])
+            return _page(self.title, [_paragraph("There are no fits.")])
         counts = {name: self._statuses[name] for name in _MEANINGS if self._statuses[name]}
         parts = [
-            page.paragraph(f"{total:,} fit{'s' * (total != 1)} of {self._method}."),
-            page.status_table(counts, _MEANINGS),
-            *map(page.paragraph, findings(self._tally)),
+            _paragraph(f"{total:,} fit{'s' * (total != 1)} of {self._method}."),
+            _status_table(counts, _MEANINGS),
+            *map(_paragraph, findings(self._tally)),
         ]
         if self._values.items:
             parts += self._converged(np.array(self._values.items))
@@ -124,7 +124,7 @@ class Report:
             if shown < self._statuses[name]:
                 text += f" These are a random {shown} of {self._statuses[name]:,}."
             parts.append(self._gallery(f"Not ok: {name}", text, examples.items))
-        return page.page(self.title, parts)
+        return _page(self.title, parts)
 
     def _check(self, result: Fits) -> None:
         method, model = f"{result.model.name}: {result.noise.description}", result.model
@@ -146,7 +146,7 @@ class Report:
         scope = f"A random {len(table):,} of the" if len(table) < count else "The"
         typical = sorted(self._candidates.items, key=lambda item: abs(item[0] - middle))[:_SHOWN]
         return [
-            page.section(
+            _section(
                 "Parameters", f"{scope} {count:,} converged fits. The median is dashed.", cards
             ),
             self._gallery("Best fits", f"The clearest signals. {self._key()}", self._best.items),
@@ -173,8 +173,8 @@ class Report:
             draw(panel, self._style, main, below, small=True)
             (below or main).set_xlabel(panel.x_name, **_LABEL)
             main.set_ylabel(self._style.ylabel, **_LABEL)
-            cards.append(page.card(figure, panel.label, describe(panel), panel.estimates))
-        return page.section(heading, text, cards)
+            cards.append(_card(figure, panel.label, describe(panel), panel.estimates))
+        return _section(heading, text, cards)
 
 
 def _distribution(name: str, values: np.ndarray, log: bool) -> str:
@@ -185,4 +185,95 @@ def _distribution(name: str, values: np.ndarray, log: bool) -> str:
     digits = digits_for(middle, high - low, 3, 2)
     low, middle, high = (significant(value, digits) for value in (low, middle, high))
     remark = f"median {middle}; 68% from {low} to {high}"
-    return page.card(figure, name, remark, [f"{outside:,} off the scale"] * bool(outside))
+    return _card(figure, name, remark, [f"{outside:,} off the scale"] * bool(outside))
+
+
+class _Lowest:
+    """The items of lowest score so far, in order. With random scores that is a fair sample."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.scores = size, np.empty(0)
+        self.items: list[Any] = []
+
+    def offer(self, scores: np.ndarray, make: Callable[[np.ndarray], Sequence[Any]]) -> None:
+        """``make(rows)`` gives the items for those scores that earn a place. NaN earns none."""
+        held = len(self.scores)
+        merged = np.concatenate([self.scores, scores])
+        order = np.argsort(merged, kind="stable")[: self.size]
+        order = order[~np.isnan(merged[order])]
+        is_new = order >= held
+        items = [*self.items, *make(order[is_new] - held)]
+        positions = np.where(is_new, held + is_new.cumsum() - 1, order)
+        self.scores, self.items = merged[order], [items[i] for i in positions]
+
+
+_CSS = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 1320px; margin: 2em auto; padding: 0 1.2em; }
+h1 { font-size: 1.6em; overflow-wrap: anywhere; }
+h2 { font-size: 1.2em; margin-top: 1.8em; border-bottom: 1px solid #ddd; }
+p { margin: .3em 0; }
+td { padding: .15em 1.2em .15em 0; }
+td.number { text-align: right; font-variant-numeric: tabular-nums; }
+td.bar { width: 14em; }
+td.bar div { height: .8em; min-width: 1px; }
+table { margin-bottom: .8em; }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 2em 1em;
+        margin-top: .8em; }
+figure { margin: 0; break-inside: avoid; }
+figure { font-size: .85em; color: #555; overflow-wrap: anywhere; }
+figure img { display: block; width: 100%; }
+figcaption b { color: #222; white-space: pre-wrap; }
+figure span { display: inline-block; margin-right: 1em; }
+@media (max-width: 700px) {
+  table { width: 100%; }
+  tr { display: grid; grid-template-columns: 8.5em 6em 4.5em 1fr; align-items: center; }
+  td { padding-right: .5em; }
+  td.bar { width: auto; }
+  td:last-child { grid-column: 1 / -1; color: #555; font-size: .85em; padding-bottom: .6em; }
+}
+"""
+
+
+def _page(title: str, parts: Iterable[str]) -> str:
+    return (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escape(title)}</title>\n<style>{_CSS}</style>\n</head>\n<body>\n"
+        f"<h1>{escape(title)}</h1>\n{''.join(parts)}</body>\n</html>\n"
+    )
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>\n"
+
+
+def _section(heading: str, text: str, cards: list[str]) -> str:
+    """A grid of cards under a heading, or nothing if there are none."""
+    grid = f'<div class="grid">\n{"".join(cards)}</div>\n'
+    return f"<h2>{escape(heading)}</h2>\n{_paragraph(text)}{grid}" if cards else ""
+
+
+def _card(figure: Any, name: str, remark: str, details: Iterable[str] = ()) -> str:
+    """A Matplotlib figure, with its caption as text that can be searched and copied."""
+    image = BytesIO()
+    figure.savefig(image, format="png", dpi=160, metadata={"Software": None})
+    source = f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
+    listed = " ".join(f"<span>{escape(detail)}</span>" for detail in details)
+    return (
+        f"<figure><figcaption><b>{escape(name)}</b><br>{escape(remark)}</figcaption>\n"
+        f'<img alt="{escape(name)}" src="{source}">\n{listed}</figure>\n'
+    )
+
+
+def _status_table(counts: Mapping[str, int], meanings: Mapping[str, str]) -> str:
+    rows = []
+    for name, count in counts.items():
+        share, colour = count / sum(counts.values()), FIT if name == "converged" else DOUBTFUL
+        rows.append(
+            f'<tr><td>{name}</td><td class="number">{count:,}</td>'
+            f'<td class="number">{share:.1%}</td>'
+            f'<td class="bar"><div style="width:{share:.1%};background:{colour}"></div></td>'
+            f"<td>{escape(meanings[name])}</td></tr>\n"
+        )
+    return f"<h2>Status</h2>\n<table>\n{''.join(rows)}</table>\n"

@@ -1,24 +1,123 @@
-"""Everything that the picture of one curve shows, as plain arrays."""
+"""What the picture of one curve shows, as plain arrays."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxfit.data.curves import Curves
-from jaxfit.inference.bands import band
+from jaxfit.inference.bands import KINDS, band
 from jaxfit.inference.derive import notes_of
 from jaxfit.inference.fits import Fits, group_labels
 from jaxfit.inference.intervals import default_limits, needs_profile
 from jaxfit.inference.refits import obstacle
-from jaxfit.inference.residuals import misfits, positions
+from jaxfit.inference.residuals import misfits, positions, tail_of
 from jaxfit.inference.wording import between, fitted_names, label_of, with_error
-from jaxfit.plot.axis import Axis
-from jaxfit.plot.style import Style
-from jaxfit.status import Status
+from jaxfit.options import check_choice, check_positive
+from jaxfit.status import Status, unknown
+
+
+@dataclass(frozen=True)
+class Style:
+    """docs/pictures.md says what each means. None leaves the choice to the data."""
+
+    band: str | None = "confidence"
+    level: float = 0.95
+    residuals: bool = True
+    xscale: str | None = None
+    fold: bool | float | None = None
+    invert_y: bool = False
+    xlabel: str | None = None
+    ylabel: str | None = None
+
+    @classmethod
+    def read(cls, options: dict[str, Any], *others: str) -> "Style":
+        names = [option.name for option in fields(cls)]
+        for name in options.keys() - names:
+            raise TypeError(*unknown("option", name, [*names, *others]).args)
+        if isinstance(options.get("band"), bool):
+            options = {**options, "band": "confidence" if options["band"] else None}
+        style = cls(**options)
+        tail_of(style.level)
+        if style.band is not None:
+            check_choice("kind of band", style.band, KINDS)
+        if style.xscale is not None:
+            check_choice("xscale", style.xscale, ("linear", "log"))
+        if not isinstance(style.fold, bool | None):
+            check_positive("fold", style.fold)
+        return style
+
+
+_EVEN, _AT_DATA = 256, 128  # points of the drawn curve
+
+
+class Axis(NamedTuple):
+    """How one curve's x is shown: as it is, by its logarithm, or as the phase of a period."""
+
+    log: bool = False
+    period: float | None = None
+    epoch: float = 0.0
+
+    @classmethod
+    def choose(
+        cls,
+        single: Fits,
+        x: np.ndarray,
+        xscale: str | None = None,
+        fold: bool | float | None = None,
+    ) -> "Axis":
+        """For the finite ``x`` of a single curve."""
+        if not len(x):
+            return cls()
+        if period := _period(single, x, fold):
+            epoch = single.params.get("epoch", np.nan)
+            return cls(False, period, epoch if np.isfinite(epoch) else x.min())
+        if xscale == "log" and x.min() < 0:
+            raise ValueError('xscale="log" cannot show a negative x.')
+        if xscale or x.min() < 0 or x.max() == 0:
+            return cls(xscale == "log" and x.max() > 0)
+        return cls(_is_dilution_series(np.unique(x[x > 0]), "ec50" in single.names))
+
+    def place(self, x: np.ndarray) -> np.ndarray:
+        return (x - self.epoch) / self.period % 1 if self.period else x
+
+    def grid(self, x: np.ndarray) -> np.ndarray:
+        """Where to evaluate the model: evenly, and more finely where the data are dense."""
+        size = _EVEN + _AT_DATA
+        if not len(x):
+            return np.full(size, np.nan)
+        if self.period:
+            return self.epoch + self.period * np.linspace(1e-6, 1 - 1e-6, size)
+        even = np.linspace(x.min(), x.max(), _EVEN)
+        if self.log:
+            lowest = x[x > 0].min()
+            even = np.geomspace(lowest, x.max(), _EVEN)
+            if x.min() == 0:
+                even = np.r_[np.linspace(0, lowest, 32), np.geomspace(lowest, x.max(), _EVEN - 32)]
+        return np.sort(np.r_[even, np.quantile(x, np.linspace(0, 1, _AT_DATA))])
+
+
+def _period(single: Fits, x: np.ndarray, fold: bool | float | None) -> float | None:
+    if not isinstance(fold, bool | None):
+        return float(fold)
+    if fold and "period" not in single.params:
+        raise ValueError("fold=True needs a parameter called period. Give fold the period instead.")
+    period = abs(single.params.get("period", np.nan))
+    unreadable = single.model.built_in and fold is None and np.ptp(x) > 5 * period
+    return period if (fold or unreadable) and period > 0 else None
+
+
+def _is_dilution_series(doses: np.ndarray, dose_response: bool) -> bool:
+    """Whether these span decades, and are spread more evenly by their logarithm."""
+    low, middle, high = doses[0], np.median(doses), doses[-1]
+    if high < (10 if dose_response else 100) * low:
+        return False
+    linear, log = (middle - low) / (high - low), np.log(middle / low) / np.log(high / low)
+    return dose_response or (linear < 0.15 and abs(log - 0.5) < abs(linear - 0.5))
+
 
 _MOST_PROFILED = 4096  # curves, in the groups of those that are shown
 
@@ -60,7 +159,10 @@ def make_panels(fits: Fits, rows: np.ndarray, style: Style, intervals: bool = Fa
     shown = curves.present() & np.isfinite(table["x"]) & np.isfinite(table["y"])
     spans = zip(curves.offsets, curves.offsets[1:], strict=False)
     each = [{name: column[a:b][shown[a:b]] for name, column in table.items()} for a, b in spans]
-    axes = [Axis.choose(one, p["x"], style) for one, p in zip(singles, each, strict=True)]
+    axes = [
+        Axis.choose(one, p["x"], style.xscale, style.fold)
+        for one, p in zip(singles, each, strict=True)
+    ]
 
     if smooth:
         lines = _on_grids(some, [a.grid(p["x"]) for a, p in zip(axes, each, strict=True)], style)
