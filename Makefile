@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test test-cuda lint bench bench-cuda cuda-environment accuracy
+.PHONY: demo test test-cuda lint bench bench-cuda cuda-environment accuracy reference
 
 demo: $(VENV)/has-plot
 	$(BIN)/jaxfit demo
@@ -32,6 +32,9 @@ bench: $(VENV)/has-bench
 
 accuracy: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks.accuracy
+
+reference: $(VENV)/has-test
+	$(BIN)/python -m docs.reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

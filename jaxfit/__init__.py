@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxfit.mixture import fit_mixture as fit_mixture
     from jaxfit.models.base import model as model
     from jaxfit.options import Clip as Clip
+    from jaxfit.parameters import Prior as Prior
     from jaxfit.result import FitResult as FitResult
     from jaxfit.result import compare as compare
     from jaxfit.status import FitWarning as FitWarning
@@ -26,6 +27,7 @@ _HOMES = {
     "Clip": "options",
     "FitResult": "result",
     "FitWarning": "status",
+    "Prior": "parameters",
     "Ragged": "data.arrays",
     "Status": "status",
     "compare": "result",

@@ -1,5 +1,6 @@
 """``fit`` and ``fit_linear``: a model or a design matrix, and one curve or a batch."""
 
+from jaxfit.parameters import Prior
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -47,7 +48,7 @@ def fit(
     bounds: Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None = None,
     fixed: Mapping[str, ArrayLike] | None = None,
     tied: Mapping[str, str | Callable] | None = None,
-    priors: Mapping[str, "Distribution | tuple[float, float]"] | None = None,
+    priors: Mapping[str, "Distribution | Prior | tuple[float, float]"] | None = None,
     shared: str | Sequence[str] | None = None,
     groups: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -203,7 +204,7 @@ def fit_linear(
     bounds: Mapping[str, tuple[ArrayLike | None, ArrayLike | None]] | None = None,
     fixed: Mapping[str, ArrayLike] | None = None,
     tied: Mapping[str, str | Callable] | None = None,
-    priors: Mapping[str, "Distribution | tuple[float, float]"] | None = None,
+    priors: Mapping[str, "Distribution | Prior | tuple[float, float]"] | None = None,
     shared: str | Sequence[str] | None = None,
     groups: ArrayLike | None = None,
     where: ArrayLike | None = None,
