@@ -36,7 +36,9 @@ def members(cls):
 
 def _is_class_level(member):
     """Whether it only configures its class. An enum's members and a tuple's fields do not."""
-    return member.is_attribute and not member.docstring and "instance-attribute" not in member.labels
+    return (
+        member.is_attribute and not member.docstring and "instance-attribute" not in member.labels
+    )
 
 
 def arguments(function):

@@ -19,15 +19,14 @@ F = TypeVar("F", bound=Callable)
 
 @dataclass(frozen=True)
 class Clip:
-    """Drop the points that are ``k`` sigma or more from the model, refit, and repeat.
-
-    ``scale="robust"`` widens a given sigma to the residuals' own robust scale, for models that fit
-    only roughly. ``readmit=True`` lets a dropped point come back.
-    """
+    """Drop the points that are too far from the model, refit, and repeat."""
 
     k: float
+    """The threshold, in standard deviations. Without ``sigma`` those are the residuals' own."""
     scale: Literal["sigma", "robust"] = "sigma"
+    """``"robust"`` widens a given sigma to the residuals' scale, for a model that fits roughly."""
     readmit: bool = False
+    """Whether a point that was dropped may come back."""
 
     def __post_init__(self) -> None:
         check_positive("clip", self.k)

@@ -18,13 +18,21 @@ class Status(IntEnum):
     """The outcome of one curve's fit. Only ``CONVERGED`` counts as ``ok``."""
 
     CONVERGED = 0
+    """A minimum was found, and the data determine every parameter."""
     UNDETERMINED = 1
+    """The fit is as good as it can be, but the data leave some parameter open."""
     OVERCLIPPED = 2
+    """So many points were taken for outliers that the model is in doubt."""
     MAX_ITERATIONS = 3
+    """The solver was still making progress after ``max_iter`` steps."""
     STALLED = 4
+    """No step lowers the cost, though its gradient is not zero."""
     NONFINITE = 5
+    """The model is not finite at the start."""
     TOO_FEW_POINTS = 6
+    """There are fewer usable points than parameters to fit."""
     BAD_DATA = 7
+    """A value cannot be fitted, such as an infinite y or a sigma of zero."""
 
 
 class FitWarning(UserWarning):

@@ -1,6 +1,5 @@
 """``fit`` and ``fit_linear``: a model or a design matrix, and one curve or a batch."""
 
-from jaxfit.parameters import Prior
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -20,6 +19,7 @@ from jaxfit.inference.wording import warn_with_example
 from jaxfit.models.base import Model
 from jaxfit.noise import FAMILIES
 from jaxfit.options import Clip, Options, checks_keywords
+from jaxfit.parameters import Prior
 from jaxfit.result import FitResult
 
 if TYPE_CHECKING:

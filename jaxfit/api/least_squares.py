@@ -70,9 +70,30 @@ def least_squares(
 ) -> Any:
     """Minimise half the sum of squares of ``fun(x, *args, **kwargs)``, as SciPy's function does.
 
-    ``fun`` must be written with ``jax.numpy``. To solve a batch, give ``in_axes``: the batch axis
-    of each of ``args``, or None for one that is common to all. ``x0`` is then ``(P,)`` or
-    ``(batch, P)``, and every field of the result has the batch as its first axis.
+    Parameters
+    ----------
+    fun
+        Gives the ``(M,)`` residuals. It must be written with ``jax.numpy``.
+    x0 : (P,), or for a batch (batch, P)
+        The start.
+    args, kwargs
+        Further arguments of ``fun``.
+    bounds
+        ``(low, high)``, each of which broadcasts against ``x0``, or a ``scipy.optimize.Bounds``.
+    in_axes
+        To solve a batch: the batch axis of each of ``args``, or None for one that is common to all.
+        Every field of the result then has the batch as its first axis.
+    loss, f_scale
+        A robust loss, and the size of residual at which it begins to bend.
+    ftol, xtol, gtol
+        SciPy's tolerances. The tightest that differs from its default scales ``fit``'s ``tol``.
+    max_nfev
+        The most evaluations of ``fun``.
+    verbose
+        Whether to print how the fit ended.
+    **algorithm
+        ``jac``, ``method``, ``x_scale``, ``diff_step``, ``tr_solver``, ``tr_options`` and
+        ``jac_sparsity`` are accepted and ignored: they choose among SciPy's algorithms.
 
     Returns
     -------

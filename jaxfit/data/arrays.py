@@ -19,7 +19,9 @@ class Ragged:
     """
 
     values: np.ndarray
+    """``(all points,)``: the curves end to end."""
     offsets: np.ndarray
+    """``(curves + 1,)``: where each curve begins, and then where the last one ends."""
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

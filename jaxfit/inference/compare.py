@@ -15,17 +15,36 @@ _OF_THE_MODEL = "x", "offset", "where"  # the columns in which two fits of the s
 
 
 class Comparison(Record):
-    """Arrays in the batch's shape. A negative ``delta_aic`` or ``delta_bic`` favours ``b``.
+    """Two fits of the same data, ``a`` and ``b``, as arrays in the batch's shape."""
 
-    ``p_value`` is the chance that the ``extra`` parameters of the larger model would gain this
-    much if the smaller one were true. ``test`` names the ``statistic``.
-    """
+    aic_a: np.ndarray
+    """The AIC of ``a``."""
+    aic_b: np.ndarray
+    """That of ``b``."""
+    delta_aic: np.ndarray
+    """``aic_b - aic_a``, which is negative where it favours ``b``."""
+    bic_a: np.ndarray
+    """The BIC of ``a``."""
+    bic_b: np.ndarray
+    """That of ``b``."""
+    delta_bic: np.ndarray
+    """``bic_b - bic_a``."""
+    test: str
+    """Which test is made: ``"F"`` or ``"likelihood ratio"``."""
+    statistic: np.ndarray
+    """That test's statistic."""
+    extra: np.ndarray
+    """How many more parameters the larger model has."""
+    dof: np.ndarray
+    """The degrees of freedom that it leaves."""
+    p_value: np.ndarray
+    """The chance that the extra parameters would gain this much if the smaller model were true."""
 
-    per_curve = (
+    _per_curve = (
         *("aic_a", "aic_b", "delta_aic", "bic_a", "bic_b", "delta_bic"),
         *("statistic", "extra", "dof", "p_value"),
     )
-    others = ("test",)
+    _others = ("test",)
 
     def __init__(self, fits: Fits, test: str, numbers: dict[str, np.ndarray]) -> None:
         self._fits, self.test = fits, test

@@ -21,26 +21,47 @@ _BLOCK = 2**19  # points worked on at a time
 _PATTERNS = "p_runs", "p_normal", "p_equal_variance", "durbin_watson", "skew", "kurtosis"
 
 
-def _pattern(name: str, meaning: str) -> Any:
-    row = _PATTERNS.index(name)
-    return property(lambda self: self._fits.shaped(self._patterns[row]), doc=meaning)
-
-
 class Diagnostics(Record):
-    """Each entry is worked out when it is first read. docs/diagnostics.md defines them all."""
+    """Checks of a batch of fits, by attribute or by key. Each is worked out when it is first read.
 
-    per_curve = ("p_chi2", "r_squared", "r_squared_adj", *_PATTERNS)
-    others = "t_values", "p_values", "standardized_residuals", "leverage", "cooks_distance"
+    A number for each curve is in the batch's shape, and one for each point in the form of y.
+    """
+
+    _per_curve = ("p_chi2", "r_squared", "r_squared_adj", *_PATTERNS)
+    _others = "t_values", "p_values", "standardized_residuals", "leverage", "cooks_distance"
 
     def __init__(self, fits: Fits) -> None:
         self._fits, self._curves = fits, fits.request.curves
 
-    p_runs = _pattern("p_runs", "Small if the residuals' signs are not random along x.")
-    p_normal = _pattern("p_normal", "Small if the residuals are not Gaussian.")
-    p_equal_variance = _pattern("p_equal_variance", "Small if their size follows the fitted value.")
-    durbin_watson = _pattern("durbin_watson", "Near 2 if neighbouring residuals are independent.")
-    skew = _pattern("skew", "Of the residuals: 0 for a Gaussian.")
-    kurtosis = _pattern("kurtosis", "Of the residuals: 3 for a Gaussian.")
+    @property
+    def p_runs(self) -> np.ndarray:
+        """Small if the residuals' signs are not random along x."""
+        return self._pattern("p_runs")
+
+    @property
+    def p_normal(self) -> np.ndarray:
+        """Small if the residuals are not Gaussian."""
+        return self._pattern("p_normal")
+
+    @property
+    def p_equal_variance(self) -> np.ndarray:
+        """Small if their size follows the fitted value."""
+        return self._pattern("p_equal_variance")
+
+    @property
+    def durbin_watson(self) -> np.ndarray:
+        """Near 2 if neighbouring residuals are independent."""
+        return self._pattern("durbin_watson")
+
+    @property
+    def skew(self) -> np.ndarray:
+        """Of the residuals: 0 for a Gaussian."""
+        return self._pattern("skew")
+
+    @property
+    def kurtosis(self) -> np.ndarray:
+        """Of the residuals: 3 for a Gaussian."""
+        return self._pattern("kurtosis")
 
     @cached_property
     def p_chi2(self) -> Any:
@@ -92,10 +113,14 @@ class Diagnostics(Record):
             return self._curves.shaped(self._standardized**2 * odds / count)
 
     def columns(self) -> dict[str, np.ndarray]:
+        """The numbers that each curve has one of, flat, with ``NAME_t`` and ``NAME_p``."""
         found = super().columns()
         for name, (t, p) in self._t_tests.items():
             found |= {f"{name}_t": t, f"{name}_p": p}
         return found
+
+    def _pattern(self, name: str) -> np.ndarray:
+        return self._fits.shaped(self._patterns[_PATTERNS.index(name)])
 
     @cached_property
     def _t_tests(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
