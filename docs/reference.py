@@ -6,6 +6,7 @@ from pathlib import Path
 import griffe
 
 import jaxfit
+from jaxfit.options import Options
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
@@ -31,14 +32,7 @@ def public():
 
 def members(cls):
     every = {**cls.inherited_members, **cls.members}.values()
-    return [each for each in every if not each.name.startswith("_") and not _is_class_level(each)]
-
-
-def _is_class_level(member):
-    """Whether it only configures its class. An enum's members and a tuple's fields do not."""
-    return (
-        member.is_attribute and not member.docstring and "instance-attribute" not in member.labels
-    )
+    return [each for each in every if not each.name.startswith("_")]
 
 
 def arguments(function):
@@ -52,7 +46,10 @@ def signature(name, function):
         if each.kind is kinds.keyword_only and not any(part.startswith("*") for part in parts):
             parts.append("*")
         text = f"{star}{each.name}" + (f": {each.annotation}" if each.annotation else "")
-        parts.append(text + (f" = {each.default}" if each.default and not star else ""))
+        default = re.sub(
+            r"Options\.(\w+)", lambda m: repr(getattr(Options, m[1])), str(each.default)
+        )
+        parts.append(text + (f" = {default}" if each.default and not star else ""))
     returns = f" -> {function.returns}" if function.returns and function.name != "__init__" else ""
     line = f"{name}({', '.join(parts)}){returns}"
     if len(line) > WIDTH:

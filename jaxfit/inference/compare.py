@@ -40,10 +40,11 @@ class Comparison(Record):
     p_value: np.ndarray
     """The chance that the extra parameters would gain this much if the smaller model were true."""
 
-    _per_curve = (
+    per_curve = (
         *("aic_a", "aic_b", "delta_aic", "bic_a", "bic_b", "delta_bic"),
         *("statistic", "extra", "dof", "p_value"),
     )
+    """The names of the numbers that each curve has one of."""
     _others = ("test",)
 
     def __init__(self, fits: Fits, test: str, numbers: dict[str, np.ndarray]) -> None:

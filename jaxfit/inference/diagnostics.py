@@ -27,7 +27,8 @@ class Diagnostics(Record):
     A number for each curve is in the batch's shape, and one for each point in the form of y.
     """
 
-    _per_curve = ("p_chi2", "r_squared", "r_squared_adj", *_PATTERNS)
+    per_curve = ("p_chi2", "r_squared", "r_squared_adj", *_PATTERNS)
+    """The names of the numbers that each curve has one of."""
     _others = "t_values", "p_values", "standardized_residuals", "leverage", "cooks_distance"
 
     def __init__(self, fits: Fits) -> None:

@@ -83,7 +83,7 @@ def _at_bound_column(fits: Fits) -> Any:
 class Record(Mapping):
     """Numbers about a batch of fits, by attribute or by key, and as a table."""
 
-    _per_curve: ClassVar[tuple[str, ...]]
+    per_curve: ClassVar[tuple[str, ...]]
     _others: ClassVar[tuple[str, ...]] = ()
     _fits: Fits
 
@@ -93,17 +93,17 @@ class Record(Mapping):
         return getattr(self, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in (*self._per_curve, *self._others)
+        return name in (*self.per_curve, *self._others)
 
     def __iter__(self) -> Iterator[str]:
-        return iter((*self._per_curve, *self._others))
+        return iter((*self.per_curve, *self._others))
 
     def __len__(self) -> int:
-        return len(self._per_curve) + len(self._others)
+        return len(self.per_curve) + len(self._others)
 
     def columns(self) -> dict[str, np.ndarray]:
         """The numbers that each curve has one of, flat and without the curves' keys."""
-        return {name: np.ravel(self[name]) for name in self._per_curve}
+        return {name: np.ravel(self[name]) for name in self.per_curve}
 
     def to_arrow(self) -> Any:
         """A ``pyarrow.Table`` with a row per curve."""
@@ -117,4 +117,4 @@ class Record(Mapping):
         kind, shape = type(self).__name__, self._fits.shape
         if shape:
             return f"<{kind} of shape {shape}: {', '.join(self)}>"
-        return f"<{kind}: {', '.join(f'{name}={self[name]:.4g}' for name in self._per_curve)}>"
+        return f"<{kind}: {', '.join(f'{name}={self[name]:.4g}' for name in self.per_curve)}>"
