@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 
+from jaxfit.models.asteroids import hg, hg1g2
 from jaxfit.models.base import Model
 from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
 from jaxfit.models.dose_response import hill, logistic5
 from jaxfit.models.formula import Operation, Parser, formula_model
 from jaxfit.models.series import fourier, line, polynomial
 from jaxfit.models.shapes import exponential, gaussian, gaussian2d, power_law
+from jaxfit.models.templates import template as template
 from jaxfit.models.transients import bazin, microlens, villar
 from jaxfit.status import unknown
 
@@ -25,6 +27,8 @@ BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
     "bazin": bazin,
     "villar": villar,
     "microlens": microlens,
+    "hg": hg,
+    "hg1g2": hg1g2,
     "gaussian": gaussian,
     "gaussian2d": gaussian2d,
     "exponential": exponential,

@@ -152,6 +152,13 @@ def test_each_guess_compiles(number, name):
     first_call(lambda: jaxfit.fit(models.lookup(name), x, y, sigma, dtype=dtype))
 
 
+def test_a_sum_with_a_template_compiles():
+    x, y, sigma, _ = simulated.simulate("gaussian", 10)
+    table = np.sinh(np.linspace(-2, 2, 20))
+    model = models.template(table, np.exp(-(table**2) / 2)) + "slope * x"
+    first_call(lambda: jaxfit.fit(model, x, y, sigma))
+
+
 @pytest.mark.parametrize(("method", "points"), [("hmc", 30), ("nuts", 20), ("svi", 100)])
 def test_the_mixture_compiles_and_finds_the_outlier(method, points):
     x = np.linspace(0, 5, points)

@@ -43,6 +43,15 @@ def test_far_tails_and_zero_doses_are_finite():
     assert models.depletion(1e-12, 1, 1, 1) == pytest.approx(5e-13, rel=1e-9)
 
 
+def test_phase_curves_agree_with_sbpy():
+    # Ceres and Themis, from the tests of sbpy.photometry.
+    angles = np.arange(0, 180, 20)
+    ceres = [3.34, 4.379577, 4.97935, 5.557975, 6.208113, 7.035608, 8.229569, 10.194452, 14.292554]
+    themis = [7.063, 8.074362, 8.680486, 9.298346, 9.965746, 10.720807, 11.523175, 12.150946]
+    assert_allclose(models.hg(angles, 3.34, 0.12), ceres, atol=1e-6)
+    assert_allclose(models.hg1g2(-angles, 7.063, 0.62, 0.14), [*themis, 18.653695], atol=1e-6)
+
+
 def test_a_response_that_never_levels_off_is_undetermined(quiet):
     dose = SHAPES["hill"][1]
     result = jaxfit.fit(models.hill, dose, [1 - dose**1.5 / 2e3, dose * 0 + 1], 0.01)
