@@ -11,6 +11,7 @@ from jaxfit.data.arrays import measure, numeric
 from jaxfit.data.curves import Form
 from jaxfit.data.units import Powers, Y
 from jaxfit.models.base import MOST_PARAMETERS, Model
+from jaxfit.models.redundancy import redundant_scales
 from jaxfit.noise.base import Noise
 from jaxfit.options import Options
 from jaxfit.parameters import Parameters, Prior
@@ -44,6 +45,8 @@ def read_parameters(model: Model, noise: Noise, options: Options) -> Named:
     for name in model.anchored:
         if name in p0:
             fixed.setdefault(name, p0.pop(name))
+    for name, value in redundant_scales(model, fixed, p0, bounds, {*shared, *priors}).items():
+        fixed[name] = p0.pop(name, value)
 
     held = {*fixed, *model.anchored, *model.ties, *(each.name for each in own if each.setting)}
     for name in held.intersection(shared):

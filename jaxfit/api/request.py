@@ -21,7 +21,7 @@ from jaxfit.data.arrays import is_complex, numeric
 from jaxfit.data.curves import Curves, Form, read_curves
 from jaxfit.data.labels import Labels
 from jaxfit.data.units import ONE, Y
-from jaxfit.models.base import Model, as_model
+from jaxfit.models.base import Model, as_model, check_x_unit
 from jaxfit.models.complex import Predictors, in_parts
 from jaxfit.models.ties import tie
 from jaxfit.noise import choose_noise
@@ -109,6 +109,7 @@ def _read_call(
 ) -> tuple[dict[str, Any], Named, Form]:
     """The per-point and per-curve arguments as plain numbers, and the form that they came in."""
     columns, form = read_columns(model, x, y, sigma, options, design)
+    check_x_unit(model, form.units)
     if not design and (grid := image_shape(model, columns, named, options)):
         form = replace(form, grid=grid, labels=Labels.of_images(y, len(grid)))
     return columns, plain_parameters(named, model, form), form

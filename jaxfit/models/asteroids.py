@@ -83,6 +83,7 @@ hg = built_in(
     guess=lambda phase, y: {"g": np.array([0.15, -0.1, 0.45, 0.9])},
     limits=lambda summary: {"g": _VALID_G},
     linear=("h",),
+    x_unit="deg",
     dimensions={"h": Y, "g": ONE},
 )
 hg1g2 = built_in(
@@ -90,5 +91,6 @@ hg1g2 = built_in(
     guess=lambda phase, y: {"g1": np.array([0.26, 0.8, 0.15]), "g2": np.array([0.37, 0.05, 0.6])},
     bounds={"g1": (0, 1), "g2": (0, 1)},
     linear=("h",),
+    x_unit="deg",
     dimensions={"h": Y, "g1": ONE, "g2": ONE},
 )

@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfit._backend.tracing import explaining, unjitted
-from jaxfit.data.units import Powers, Units, Y, convert, split
+from jaxfit.data.units import PURE, Powers, Units, Y, convert, split
 from jaxfit.solver.guess import Guess
 from jaxfit.status import unknown
 
@@ -87,6 +87,7 @@ class Model:
 
     # What it needs, and in which units.
     predictors: int | None = None  # how many arrays x holds, all in one unit; None for any x
+    x_unit: str | None = None  # the unit that x must be in, if only one will do
     required: tuple[str, ...] = ()  # parameters that the user must give
     anchored: tuple[str, ...] = ()  # parameters that are fixed, by default at the guess
     dimensions: Mapping[str, Powers] = field(default_factory=dict)  # powers of x's unit and y's
@@ -354,7 +355,17 @@ def _without_units(model: Model, x: Any, params: Sequence[Any]) -> tuple[list, l
     given = {name: split(name, value) for name, value in zip(model.names, params, strict=True)}
     y_units = (unit for name, (_, unit) in given.items() if model.dimensions.get(name) == Y)
     units = Units(x_units, next((unit for unit in y_units if unit is not None), None))
+    check_x_unit(model, units)
     return columns, [units.of_parameter(n, *v, model.dimensions.get(n)) for n, v in given.items()]
+
+
+def check_x_unit(model: Model, units: Units) -> None:
+    """Refuse an x that is known to be in another unit than the one that the model needs."""
+    if model.x_unit and units.x[0] not in (None, PURE, model.x_unit):
+        raise ValueError(
+            f"The model {model.name} takes x in the unit {model.x_unit!r}, but it is in "
+            f"{str(units.x[0])!r}. Convert it first."
+        )
 
 
 def call_guess(

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit._backend.tracing import unjitted
+from jaxfit.data.units import Y
 from jaxfit.models.base import MOST_PARAMETERS, Model, Part, as_model, call_guess, python_name
 from jaxfit.models.dose_response import WithinDoses
 from jaxfit.models.redundancy import Structure, find_structure, held_factor
@@ -127,7 +128,8 @@ def _combine(operator: str, left: Model, right: Model) -> Model:
         limited -= {*first.scales, *second.scales}
 
     parts = tuple(part for side in sides for part in _leaves(side))
-    guesses, limits = _pieces(parts, "guess"), _pieces(sides, "limits")
+    guesses = _modulations(factors, parts) + _pieces(parts, "guess")
+    limits = _pieces(sides, "limits")
     return Model(
         Combined(operator, sides, tuple(stems), stems, quantity_stems, structure),
         f" {operator} ".join(_bracketed(model, operator) for model in models),
@@ -144,6 +146,7 @@ def _combine(operator: str, left: Model, right: Model) -> Model:
         parts=parts,
         factors=tuple(factors),
         predictors=left.predictors or right.predictors,
+        x_unit=left.x_unit or right.x_unit,
         required=names_of("required"),
         anchored=names_of("anchored"),
         dimensions=dimensions,
@@ -226,6 +229,25 @@ def _pieces(parts: Iterable[Part], field: str) -> tuple[_Piece, ...]:
         for model, new in parts
         if getattr(model, field)
     )
+
+
+def _modulations(factors: Iterable[tuple], parts: Iterable[Part]) -> tuple[_Piece, ...]:
+    """Guesses for the scales beside a held one, such as the amplitude in 1 + amplitude·f."""
+    beside = {name for pair in factors for name in pair[held_factor(*pair)][1:]}
+    return tuple(
+        _Piece(_depths if model.dimensions.get(own, Y) == Y else _level, model.name, ((own, name),))
+        for model, new in parts
+        for own, name in new.items()
+        if name in beside and own not in model.defaults
+    )
+
+
+def _depths(x: Any, y: Array) -> list:
+    return [np.array([-0.7, -0.3, 0.3, 3])]
+
+
+def _level(x: Any, y: Array) -> list:
+    return [0.0]
 
 
 @dataclass(frozen=True)

@@ -132,3 +132,17 @@ def test_quantities_are_those_of_each_part():
 )
 def test_a_product_holds_the_scale_that_is_one_too_many(model, given, held):
     assert redundant_scales(model, **{"fixed": {}, "p0": {}, "bounds": {}, **given}) == held
+
+
+def test_an_absorption_line_on_a_continuum_is_fitted_with_no_start():
+    def curve(x, intercept, slope, amplitude, center, width):
+        return (intercept + slope * x) * (1 + bell(x, amplitude, center, width))
+
+    random = np.random.default_rng(0)
+    truth = random.uniform([80, -1, -0.8, 8, 1], [120, 1, -0.3, 22, 2], (20, 5))
+    y = random.normal(curve(X, *truth.T[..., None]), 1)
+    result = jaxfit.fit(line * gaussian, X, y, 1)
+    assert result.ok.all()
+    expected = np.array([[*scipy_fit(curve, X, y[i], 1, truth[i]).x, 1] for i in range(20)])
+    assert_allclose(values(result.params), expected, atol=1e-3)
+    assert not result.stderr["baseline"].any()

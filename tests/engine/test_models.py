@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from astropy import units
 from numpy.testing import assert_allclose
 
 import jaxfit
@@ -50,6 +51,9 @@ def test_phase_curves_agree_with_sbpy():
     themis = [7.063, 8.074362, 8.680486, 9.298346, 9.965746, 10.720807, 11.523175, 12.150946]
     assert_allclose(models.hg(angles, 3.34, 0.12), ceres, atol=1e-6)
     assert_allclose(models.hg1g2(-angles, 7.063, 0.62, 0.14), [*themis, 18.653695], atol=1e-6)
+    assert_allclose(models.hg(angles * units.deg, 3.34, 0.12), ceres, atol=1e-6)
+    with pytest.raises(ValueError, match="takes x in the unit 'deg'"):
+        jaxfit.fit(models.hg, np.radians(angles) * units.rad, ceres)
 
 
 def test_a_response_that_never_levels_off_is_undetermined(quiet):
