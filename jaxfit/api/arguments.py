@@ -15,6 +15,13 @@ from jaxfit import noise
 from jaxfit._backend.devices import jax_settings
 from jaxfit.api.constraints import Named
 from jaxfit.data.arrays import Ragged, column_names, is_complex, measure, measured, read_design
+from jaxfit.data.categories import (
+    encode,
+    may_be_text,
+    text_predictors,
+    warn_of_mismatch,
+    with_categories,
+)
 from jaxfit.data.curves import Form
 from jaxfit.data.grids import first_slab, grid_axes
 from jaxfit.data.labels import Labels, with_dimensions
@@ -47,13 +54,18 @@ def read_columns(
     numbers, y_unit = measure("y", y)
     if isinstance(numbers, Ragged) and numbers.values.ndim > 1:
         raise ValueError("y has images of different shapes: ravel each, and its coordinates.")
-    if isinstance(x, tuple) and not all(map(_is_single, x)) and not names:
-        x, x_units = _read_several(model, [labels.per_point("x", part) for part in x])
+    categories: dict[int, Any] = {}
+    if _are_several(x) and not names:
+        parts, categories = _encoded(
+            model, [labels.per_point("x", part) for part in x], several=True
+        )
+        x, x_units = _read_several(model, parts)
     elif design:
         x, x_units = read_design("design", labels.per_point("design", x, "design"), names)
     else:
         _check_plain_error("x_sigma", options.x_sigma, x)
-        x, *x_units = measure("x", labels.per_point("x", x))  # type: ignore[assignment]
+        [x], categories = _encoded(model, [labels.per_point("x", x)], several=False)
+        x, *x_units = measure("x", x)  # type: ignore[assignment]
         if _is_stacked_grid(x, numbers):
             x, x_units = tuple(x), x_units * len(x)
     units, columns = Units(tuple(x_units), y_unit), {"x": x, "y": numbers}
@@ -67,7 +79,7 @@ def read_columns(
     if is_complex(numbers):
         _check_complex(columns, options, design)
     dims = options.dim if isinstance(options.dim, tuple) else ()
-    return columns, Form((), is_complex(numbers), units, labels, names, dims)
+    return columns, Form((), is_complex(numbers), units, labels, names, dims, categories)
 
 
 def _are_plain(x: Any, y: Any, sigma: Any, options: Options) -> bool:
@@ -75,6 +87,20 @@ def _are_plain(x: Any, y: Any, sigma: Any, options: Options) -> bool:
         if type(array) is not np.ndarray or array.dtype.kind != "f":
             return False
     return x.ndim < 3 and set(map(type, _PER_POINT_OF(options))) == {NoneType}
+
+
+def _are_several(x: Any) -> bool:
+    return isinstance(x, tuple) and not all(map(_is_single, x))
+
+
+def _encoded(model: Model, x: Sequence[Any], several: bool) -> tuple[list[Any], dict[int, Any]]:
+    """The predictors with codes in place of text, and ``Form.categories``."""
+    parts, categories = list(x), {}
+    if any(map(may_be_text, x)):
+        for place, expected in text_predictors(model, len(x), several).items():
+            parts[place], categories[place] = encode(x[place])
+            warn_of_mismatch(expected, {*categories[place].values()})
+    return parts, categories
 
 
 def _is_single(value: Any) -> bool:
@@ -241,8 +267,9 @@ def _image_dims(function: Any, x: tuple, y: Any, options: dict[str, Any]) -> tup
         return None
     y = y.transpose(..., *(dim for dim in y.dims if dim in used))
     parts = [with_dimensions(part, y.dims) if isinstance(part, type(y)) else part for part in x]
-    numbers = [measure("x", part)[0] for part in parts]
     model, shared = as_model(function, options.get("p0")), options.get("shared") is not None
+    parts, categories = _encoded(model, parts, several=True)
+    model, numbers = with_categories(model, categories), [measure("x", part)[0] for part in parts]
     count = image_axes(model, numbers, y.shape, {}, options.get("fixed") or {}, shared)
     values = jax.tree.leaves([options.get(name) for name in _PER_CURVE])
     by_row = any({*getattr(value, "dims", ())} & {*y.dims[-count:]} for value in values)

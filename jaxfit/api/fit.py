@@ -85,7 +85,8 @@ def fit(
         such as ``"bmax * x / (kd + x)"``.
     x : for each point
         A tuple is several predictors, and reaches the model as a tuple. Dates become MJD and
-        durations seconds. A meshgrid makes an image of ``y``'s last axes.
+        durations seconds. A meshgrid makes an image of ``y``'s last axes. A predictor may be text,
+        which the model compares with ``==`` or ``.isin([...])``, or looks up with ``.map({...})``.
     y : (N,), (..., N), or a list of 1-D arrays of different lengths
         A point is left out where ``x``, ``y`` or ``sigma`` is NaN or masked. It may be complex. The
         other arguments are paired with it by pandas' labels, and converted to the astropy units of

@@ -18,6 +18,7 @@ from jaxfit.api.constraints import (
 from jaxfit.batch.job import Job
 from jaxfit.batch.source import Source, source_for
 from jaxfit.data.arrays import is_complex, numeric
+from jaxfit.data.categories import with_categories
 from jaxfit.data.curves import Curves, Form, read_curves
 from jaxfit.data.labels import Labels
 from jaxfit.data.units import ONE, Y
@@ -39,7 +40,7 @@ def make_job(
     model = read_model(function, options)
     noise = choose_noise(options, sigma is not None)
     named = read_parameters(model, noise, options)
-    columns, named, form = _read_call(model, x, y, sigma, named, options, matrices)
+    model, columns, named, form = _read_call(model, x, y, sigma, named, options, matrices)
     curves = noise.checked(read_curves(columns, form, matrices))
     if options.y_cov is not None:
         check_covariance(columns["y_cov"], curves)
@@ -106,13 +107,14 @@ def point_shape(curves: Curves, model: Model) -> Any:
 
 def _read_call(
     model: Model, x: Any, y: Any, sigma: Any, named: Named, options: Options, design: bool = False
-) -> tuple[dict[str, Any], Named, Form]:
-    """The per-point and per-curve arguments as plain numbers, and the form that they came in."""
+) -> tuple[Model, dict[str, Any], Named, Form]:
+    """The model and the other arguments in terms of plain numbers, and the form they came in."""
     columns, form = read_columns(model, x, y, sigma, options, design)
     check_x_unit(model, form.units)
+    model = with_categories(model, form.categories)
     if not design and (grid := image_shape(model, columns, named, options)):
         form = replace(form, grid=grid, labels=Labels.of_images(y, len(grid)))
-    return columns, plain_parameters(named, model, form), form
+    return model, columns, plain_parameters(named, model, form), form
 
 
 def _source(model: Model, x: Any, curves: Curves, dtype: np.dtype, design: bool) -> Source:
@@ -154,7 +156,9 @@ def _check_float32(curves: Curves) -> None:
     step = max(len(curves) // 256, 1)
     sample = curves.take(np.arange(0, len(curves), step))
     filled = sample.offsets[:-1][sample.lengths > 0]
-    for x in jax.tree.leaves(sample.flat()["x"]) if len(filled) else ():
+    for place, x in enumerate(jax.tree.leaves(sample.flat()["x"]) if len(filled) else ()):
+        if place in curves.form.categories:  # codes are only ever compared
+            continue
         x = np.where(np.isfinite(x), x, np.nan)
         low, high = np.fmin.reduceat(x, filled), np.fmax.reduceat(x, filled)
         blurred = (np.maximum(abs(low), abs(high)) > 100 * (high - low)) & (high > low)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfit.batch.source import Source
 from jaxfit.data.arrays import Ragged, each, is_complex, measured, numeric, read_design
+from jaxfit.data.categories import encode_like
 from jaxfit.data.curves import Curves, Form, read_curves
 from jaxfit.data.grids import grid_axes
 from jaxfit.data.labels import Labels
@@ -34,6 +35,8 @@ def read_predictors(
     labels = Labels() if form.grid else form.labels.settled(points=False)
     kind = "design" if design else "values"
     given = [labels.per_point("x", part, kind, leads=not i) for i, part in enumerate(given)]
+    for place, known in form.categories.items():
+        given[place] = encode_like(given[place], known)
     if offset is not None:
         offset = labels.per_point("offset", offset)
         offset = measured("offset", offset, *form.units.conversion("offset", link))

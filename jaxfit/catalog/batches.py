@@ -15,15 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfit.catalog.columns import DURATION, ERRORS
+from jaxfit.catalog.columns import DURATION, UNIT_FROM
 from jaxfit.catalog.database import Database, open_database, stream
 from jaxfit.catalog.query import PointQuery
 from jaxfit.catalog.selection import Selection, find
 from jaxfit.catalog.sources import ROW_BITS
 from jaxfit.catalog.structured import read_memory, units_of
 from jaxfit.data.arrays import Ragged
+from jaxfit.noise import LIMITS
 
 CURVE_COST = 16  # a curve's result takes the memory of about so many points
+_FLAGS = ("keep", *LIMITS)
+_TEXT = (pa.string(), pa.large_string())
 _STREAMED_ROWS = 1 << 17
 _PARTITIONED_ROWS = 1 << 20
 
@@ -46,6 +49,17 @@ class CurveBatch:
 
     def __getitem__(self, column: str) -> Ragged:
         return Ragged(self.columns[column], self.offsets)
+
+    @property
+    def curve_of_point(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    @property
+    def wanted(self) -> np.ndarray:
+        """Which points pass the filter and have an x, as the blank row of an empty list has not."""
+        x = self.columns["x0"]
+        has_x = x.astype(bool) if x.dtype == object else ~np.isnan(x)
+        return has_x & self.columns.get("keep", True)
 
     def constant(self, column: str, name: str) -> np.ndarray:
         """The one value that each curve has in a column. Empty and filtered cells do not count."""
@@ -88,11 +102,17 @@ class Grouping:
         else:
             values = pc.take(self._values, self._order[rows], boundscheck=False)
         columns = {
-            name: (column if name == "keep" else column.cast(pa.float64(), safe=False)).to_numpy()
+            name: _as_fitted(name, column).to_numpy()
             for name, column in zip(values.column_names, values.columns, strict=True)
         }
         keys = None if self.keys is None else self.keys[start:stop]
         return CurveBatch(keys, columns, offsets - offsets[0], first)
+
+
+def _as_fitted(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Flags and text stay as they are, and all else becomes floats."""
+    stays = role in _FLAGS or column.type in _TEXT
+    return column if stays else column.cast(pa.float64(), safe=False)
 
 
 def label(columns: Sequence[pa.ChunkedArray], length: int) -> np.ndarray:
@@ -285,26 +305,33 @@ def is_direct(table: pa.Table, selection: Selection) -> bool:
         return False
     units = units_of(table)
     unit = {r: units.get(table.column_names[_index(table, n)]) for r, n in selection.roles.items()}
-    if any(unit.get(error) not in (None, unit[value]) for error, value in ERRORS.items()):
+    if any(unit.get(error) not in (None, unit[value]) for error, value in UNIT_FROM.items()):
         return False
     if any(each.startswith(DURATION) for each in units.values()):
+        return False
+    if any(_is_number(_column(table, name).type) for name in selection.labels.values()):
         return False
     numbers = (_column(table, name).type for name in selection.roles.values())
     return all(map(_is_number, numbers)) and all(map(_is_id, table.schema.types))
 
 
 def direct_points(table: pa.Table, selection: Selection) -> pa.Table:
-    """What `PointQuery.query` gives, where DuckDB sees no more than what a filter reads."""
+    """What `PointQuery.query` gives, where DuckDB sees only what filters and limits read."""
     names = {f"key{i}": name for i, name in enumerate(selection.by)} | selection.roles
     points = pa.table({role: _column(table, name) for role, name in names.items()})
-    if selection.where is None:
+    for role, name in selection.labels.items():
+        points = points.append_column(role, _column(table, name).cast(pa.large_string()))
+    if selection.where is None and not selection.limits:
         return points
     with open_database() as database:
         query = PointQuery(database, read_memory(database, table), selection)
         chosen = database.connection.sql(query.query(query.rows))
-        chosen = chosen.select(*{"position", "keep"}.intersection(chosen.columns)).to_arrow_table()
+        flags = [name for name in _FLAGS if name in chosen.columns]
+        chosen = chosen.select("position", *flags).to_arrow_table()
     points = points if len(chosen) == len(points) else points.take(chosen["position"])
-    return points.append_column("keep", chosen["keep"]) if "keep" in chosen.column_names else points
+    for name in flags:
+        points = points.append_column(name, chosen[name])
+    return points
 
 
 def batch_edges(grouping: Grouping, selection: Selection, batch_points: int) -> list[int]:
@@ -343,4 +370,4 @@ def _is_number(type: pa.DataType) -> bool:
 
 def _is_id(type: pa.DataType) -> bool:
     type = type.value_type if pa.types.is_dictionary(type) else type
-    return _is_number(type) or type in (pa.string(), pa.large_string())
+    return _is_number(type) or type in _TEXT

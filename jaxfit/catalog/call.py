@@ -63,6 +63,8 @@ def fit_table(
     share_within: Names | None = None,
     upper_limit: Names | None = None,
     lower_limit: Names | None = None,
+    limit_y: Names | float | None = None,
+    limit_sigma: Names | float | None = None,
     absolute_sigma: bool | None = None,
     scatter: bool | None = None,
     y_cov: ArrayLike | None = None,
@@ -128,12 +130,20 @@ def fit_table(
     p0, bounds, fixed, loss_scale : for each curve
         As for ``fit``.
     priors : for each curve
-        As for ``fit``, or for ``fit_mixture``.
+        As for ``fit`` or ``fit_mixture``, or as text: ``"normal(10, 2)"``, ``"lognormal(1, 0.5)"``,
+        ``"truncatednormal(10, 2, low=0)"``, ``"halfnormal(2)"`` or ``"flat(0, 5)"``. Any of those
+        numbers may be a column, as in ``"normal(t_discovery, 5)"``.
     shared, share_within
         The parameters of a global fit, and the columns that define its groups. By default the
         table is one group.
     upper_limit, lower_limit
-        Which points are limits and not measurements.
+        Which points are limits and not measurements: a column of true or false, 1 or 0, or yes or
+        no; an expression like ``where``'s; or ``"<"`` or ``">"``, for the cells of ``y`` that begin
+        so. Null is false. With ``from_mag`` they are limits on the flux, so that a non-detection
+        is an ``upper_limit``.
+    limit_y, limit_sigma
+        A column or a number, which the limits take in place of ``y`` and ``sigma``. A limit that
+        has no error takes that of the measurement in its curve that is nearest to it in y.
     y_cov : (N, N)
         The covariance of ``y``, for curves that all have N rows.
     tied, absolute_sigma, scatter, family, clip, loss, starts, method, tol, max_iter, dtype, seed
@@ -224,6 +234,8 @@ def fit_to_file(
     share_within: Names | None = None,
     upper_limit: Names | None = None,
     lower_limit: Names | None = None,
+    limit_y: Names | float | None = None,
+    limit_sigma: Names | float | None = None,
     absolute_sigma: bool | None = None,
     scatter: bool | None = None,
     y_cov: ArrayLike | None = None,
@@ -282,7 +294,7 @@ def fit_to_file(
         What to fit, as for ``fit_table``.
     p0, bounds, fixed, tied, priors, shared, share_within
         What is known of the parameters, as for ``fit_table``.
-    upper_limit, lower_limit
+    upper_limit, lower_limit, limit_y, limit_sigma
         The points that are limits, as for ``fit_table``.
     absolute_sigma, scatter, y_cov, x_sigma, xy_corr, family, trials, link, offset
         The noise, as for ``fit_table``.

@@ -5,12 +5,13 @@ import inspect
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import pyarrow as pa
 
@@ -19,7 +20,9 @@ from jaxfit._backend.tracing import model_digest
 from jaxfit.catalog.fitting import LINEAR, TableFit
 from jaxfit.catalog.sources import Files
 from jaxfit.catalog.writers import whole_file
+from jaxfit.data.categories import with_categories
 from jaxfit.models.base import as_model
+from jaxfit.parameters import Prior
 
 _MANIFEST = "run.json"
 _LISTED_VALUES = 64
@@ -119,11 +122,10 @@ def _refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
 
 def describe(table_fit: TableFit, options: dict[str, Any]) -> dict[str, Any]:
     """The model, the options that were given and the version, as JSON holds them."""
+    model = table_fit.model
     return {
-        "model": LINEAR
-        if table_fit.model == LINEAR
-        else as_model(table_fit.model, table_fit.options.get("p0")).name,
-        "options": json.loads(json.dumps(options, default=_as_json)),
+        "model": LINEAR if model == LINEAR else as_model(model, options.get("p0")).name,
+        "options": _as_json(options),
         "version": jaxfit.__version__,
     }
 
@@ -148,20 +150,51 @@ def _model_digest(table_fit: TableFit) -> str:
         for function in (model.function, model.guess):
             with suppress(OSError, TypeError):  # not every callable has a source
                 facts.append(inspect.getsource(function))  # type: ignore[arg-type]
-        predictors = len(table_fit.selection.x)
-        facts.append(model_digest(model.function, predictors, len(model.names)))
+        selection = table_fit.selection
+        function = with_categories(model, selection.categorical).function
+        facts.append(model_digest(function, len(selection.x), len(model.names)))
     return _digest(_ADDRESS.sub("", repr(facts)).encode())
 
 
 def _as_json(value: Any) -> Any:
+    """An option's value, in enough detail that any change to it shows."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): _as_json(item) for name, item in value.items()}
+    if isinstance(value, Prior):
+        given = value._asdict().items()
+        return _as_json({n: v for n, v in given if v is not Prior._field_defaults[n]})
+    if isinstance(value, list | tuple):
+        return [*map(_as_json, value)]
     if hasattr(value, "__dataclass_fields__"):
-        return asdict(value)
+        return _as_json(asdict(value))
+    if hasattr(value, "log_prob"):  # a NumPyro distribution
+        return {type(value).__name__: _as_json(jax.tree.leaves(value))}
+    if hasattr(value, "iloc"):  # a pandas Series
+        return {
+            "index": _digest(repr(value.index.tolist()).encode()),
+            "values": _as_json(value.to_numpy()),
+        }
     if hasattr(value, "__array__") and not isinstance(value, type):
         array = np.asarray(value)
         if array.size <= _LISTED_VALUES:
-            return array.tolist()
-        return f"array of shape {array.shape}, {_digest(array.tobytes())}"
-    return _ADDRESS.sub("", repr(value))
+            return _as_json(array.tolist())
+        data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        return f"array of shape {array.shape}, {_digest(data)}"
+    text = _ADDRESS.sub("", repr(value))
+    return (
+        f"{text}, {_tie_digest(value)}" if callable(value) and not isinstance(value, type) else text
+    )
+
+
+def _tie_digest(tie: Callable) -> str | None:
+    """A hash of what a function of some parameters computes."""
+    asked = inspect.signature(tie).parameters.values()
+    names = [each.name for each in asked if each.default is each.empty]
+    return model_digest(
+        lambda _, *values: tie(**dict(zip(names, values, strict=True))), 1, len(names)
+    )
 
 
 def _digest(data: bytes) -> str:

@@ -2,14 +2,14 @@
 
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxfit.catalog.database import Database, literal
-from jaxfit.catalog.selection import ReadOptions, find, find_nested, fold, is_number
+from jaxfit.catalog.selection import MARKS, ReadOptions, find, find_nested, fold, is_number
 from jaxfit.catalog.sources import ROW_BITS, Rows
 from jaxfit.data.units import MJD_OF_1970
 from jaxfit.status import require, unknown
@@ -22,7 +22,9 @@ _NOT_NUMBERS = ("uuid", "map", "union")
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 DURATION = "duration in "
 """Before a unit, it marks a column of durations that is stored as numbers."""
-ERRORS = {"sigma": "y", "x_sigma": "x0"}
+ERRORS = {"sigma": "y", "limit_sigma": "y", "x_sigma": "x0"}
+"""The roles that are errors, and those of their values."""
+UNIT_FROM = ERRORS | {"limit_y": "y"}
 """The roles that take the unit of another."""
 _MOLAR = re.compile("^([mµμunpf]?)M$")  # which astropy lacks
 
@@ -44,6 +46,16 @@ class SqlColumn:
     @property
     def is_text(self) -> bool:
         return self.type in ("varchar", "enum")
+
+    def mapped(self, change: Callable[[str], str], type: str) -> "SqlColumn":
+        """The column with SQL applied to each innermost value, which then has this type."""
+
+        def inside(sql: str, depth: int) -> str:
+            if not depth:
+                return change(sql)
+            return f"list_transform({sql}, lambda cell{depth}: {inside(f'cell{depth}', depth - 1)})"
+
+        return replace(self, sql=inside(self.sql, self.depth), type=type)
 
 
 class Columns:
@@ -106,6 +118,19 @@ def _descend(sql: str, type: Any, name: str, field: str, depth: int = 0) -> tupl
     if field:
         raise unknown("column", f"{name}.{field}", [name])
     return (f"decode({sql})", "varchar", depth) if type.id == "blob" else (sql, type.id, depth)
+
+
+def split_marks(y: SqlColumn, mark: str) -> tuple[SqlColumn, SqlColumn]:
+    """The numbers of cells such as `<0.5`, and whether each has the mark. `<LOD` has no number."""
+    start = rf"^\s*{MARKS[mark]}=?\s*"
+    if not y.is_text:
+        return y, y.mapped(lambda _: "false", "boolean")
+
+    def number(cell: str) -> str:
+        return f"regexp_replace({cell}::VARCHAR, '{start}(\\pL.*)?', '')"
+
+    marked = y.mapped(lambda cell: f"regexp_matches({cell}::VARCHAR, '{start}')", "boolean")
+    return y.mapped(number, "varchar"), marked
 
 
 def as_number(value: str, type: str, column: SqlColumn, reading: ReadOptions) -> str:

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 _MAX_THREADS = 8  # each one buffers a row group, and reading is seldom the slow part
 _MEGABYTES_PER_THREAD = 256
+_ARITHMETIC = ("+", "-", "*", "/", "%")
 _serial = count()
 
 Node = dict[str, Any]
@@ -88,16 +89,33 @@ def file_list(paths: list[Path]) -> str:
 
 @dataclass(frozen=True)
 class Condition:
-    """One of the terms that `where` joins with AND."""
+    """A user's SQL expression, parsed so that its names can be matched like any other."""
 
     tree: Node
+
+    @classmethod
+    def parse(cls, text: str) -> "Condition":
+        query = _parse(text)
+        if query["error"]:
+            raise ValueError(f"The filter {text!r} is not understood: {query['error_message']}.")
+        # Whatever else parses after SELECT, such as a second statement, would be ignored or run.
+        tree = query["statements"][0]["node"].get("select_list", [None])[0]
+        if query != _select(tree) or any(_nodes(tree, "SUBQUERY")):
+            raise ValueError(f"The filter {text!r} must be one expression. Join terms with AND.")
+        return cls(tree)
+
+    @property
+    def terms(self) -> list["Condition"]:
+        """Those that it joins with AND."""
+        joined = self.tree["type"] == "CONJUNCTION_AND"
+        return [*map(Condition, self.tree["children"])] if joined else [self]
 
     @property
     def names(self) -> list[str]:
         return [_name(node) for node in _nodes(self.tree, "COLUMN_REF")]
 
     def sql(self, alias: Callable[[str, bool], str]) -> str:
-        """The term with each column replaced by `alias(name, is compared with text)`."""
+        """The expression with each column replaced by `alias(name, is compared with text)`."""
         tree = deepcopy(self.tree)
         for comparison in _comparisons(tree):
             constants = _nodes(comparison, "CONSTANT")
@@ -108,18 +126,16 @@ class Condition:
         return query.removeprefix("SELECT ")
 
 
-def parse_where(where: str) -> list[Condition]:
-    if not isinstance(where, str):
-        raise TypeError('For a table, where is an expression over its columns, as "flag == 0".')
-    query = _parse(where)
-    if query["error"]:
-        raise ValueError(f"The filter {where!r} is not understood: {query['error_message']}.")
-    # Whatever else parses after SELECT, such as a second statement, would be ignored or run.
-    tree = query["statements"][0]["node"].get("select_list", [None])[0]
-    if query != _select(tree) or any(_nodes(tree, "SUBQUERY")):
-        raise ValueError(f"The filter {where!r} must be one expression. Join terms with AND.")
-    terms = tree["children"] if tree["type"] == "CONJUNCTION_AND" else [tree]
-    return [Condition(term) for term in terms]
+def column_or_condition(text: str) -> str | Condition:
+    """Text that is no test, as `below LOD` and `non-detection` are not, is a column's name."""
+    try:
+        condition = Condition.parse(text)
+    except ValueError:
+        return text
+    if condition.tree["class"] == "COLUMN_REF":
+        return condition.names[0]
+    is_test = condition.names and condition.tree.get("function_name") not in _ARITHMETIC
+    return condition if is_test else text
 
 
 def _select(tree: Node) -> Node:

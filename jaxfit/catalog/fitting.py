@@ -1,8 +1,11 @@
 """Check a call, split it into what to read and how to fit, and fit a batch as it asks."""
 
+import ast
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +15,45 @@ import pyarrow.compute as pc
 from jaxfit import models
 from jaxfit.api.fit import fit_linear_quietly, fit_quietly
 from jaxfit.catalog.batches import CurveBatch, label
-from jaxfit.catalog.selection import PER_POINT, ReadOptions, Selection, as_names
+from jaxfit.catalog.database import Condition, column_or_condition
+from jaxfit.catalog.selection import (
+    MARKS,
+    OF_LIMITS,
+    PER_POINT,
+    ReadOptions,
+    Selection,
+    as_names,
+)
 from jaxfit.catalog.sources import FILENAME
 from jaxfit.data.arrays import Ragged
+from jaxfit.data.categories import text_predictors
 from jaxfit.data.labels import Labels, is_labelled
 from jaxfit.data.units import split, unit_of
 from jaxfit.models.base import as_model
+from jaxfit.noise import LIMITS
+from jaxfit.parameters import Prior
+from jaxfit.status import unknown
 
 LINEAR = "linear"
 """As a model: an intercept and a coefficient for each column of x, through `fit_linear`."""
-_BY_PARAMETER = ("p0", "bounds", "fixed")
 BATCH_POINTS = 2_000_000
 MIXTURE_BATCH_POINTS = 50_000  # sampling is slow, and a batch is what a kill can lose
 _MIXTURE_ONLY = ("outliers", "chains", "draws", "keep_samples")
+_PRIOR_FORMS = {  # the arguments of each, and how many of them must be given
+    "normal": (("mean", "width"), 2),
+    "lognormal": (("mean", "width"), 2),
+    "truncatednormal": (("mean", "width", "low", "high"), 2),
+    "halfnormal": (("width",), 1),
+    "flat": (("low", "high"), 0),
+}
+_PRIOR_SYNONYMS = {"gaussian": "normal", "truncnormal": "truncatednormal", "uniform": "flat"}
+_ARGUMENT_SYNONYMS = {
+    "loc": "mean",
+    "mu": "mean",
+    "scale": "width",
+    "sigma": "width",
+    "sd": "width",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +73,7 @@ class TableFit:
     @property
     def array_lengths(self) -> set[int]:
         """The lengths of any arrays that give a value for each curve."""
-        return {len(value) for value in parameter_values(self.options) if np.ndim(value)}
+        return {len(value) for value in _per_curve_values(self.options) if np.ndim(value)}
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -54,37 +83,30 @@ class TableFit:
         return tuple(as_model(self.model, self.options.get("p0")).names)
 
     def data(self, curves: CurveBatch) -> dict[str, Any]:
-        """The per-point arguments of `fit`."""
-        data: dict[str, Any] = {r: curves[r] for r in ("y", *PER_POINT) if r in curves.columns}
-        x = tuple(curves[f"x{i}"] for i in range(max(len(self.selection.x), 1)))
-        data["x"] = x if len(x) > 1 else x[0]
-        if "keep" in curves.columns:
-            data["where"] = curves["keep"]
+        """The arguments of `fit` that have a value for each point."""
+        columns = curves.columns
+        points = {role: columns[role] for role in ("y", *PER_POINT, *LIMITS) if role in columns}
+        if self.selection.limits:
+            is_limit = np.any([columns[role] for role in self.selection.limits], axis=0)
+            points |= self._of_limits(columns, is_limit)
         if self.from_mag is not None:
-            magnitude = curves.columns["y"]
-            with np.errstate(over="ignore", invalid="ignore"):
-                flux = 10 ** (0.4 * (self.from_mag - magnitude))
-                flux[np.isinf(magnitude)] = np.inf  # bad data stays bad, not a flux of zero
-                data["y"] = Ragged(flux, curves.offsets)
-                if (sigma := curves.columns.get("sigma", self.options.get("sigma"))) is not None:
-                    data["sigma"] = Ragged(0.4 * np.log(10) * flux * sigma, curves.offsets)
-        return data
+            points |= _flux(
+                points["y"], points.get("sigma", self.options.get("sigma")), self.from_mag
+            )
+        if self.selection.limits:
+            points |= _completed_limits(points, is_limit, curves)
+        if "keep" in columns:
+            points["where"] = columns["keep"]
+        x = tuple(curves[f"x{i}"] for i in range(max(len(self.selection.x), 1)))
+        data = {role: Ragged(values, curves.offsets) for role, values in points.items()}
+        return data | {"x": x if len(x) > 1 else x[0]}
 
     def fit(self, curves: CurveBatch) -> Any:
-        def for_batch(value: Any) -> Any:
-            if isinstance(value, str):
-                return curves.constant(f"value{self.selection.per_curve.index(value)}", value)
-            if not np.ndim(value):
-                return value
-            if curves.keys and is_labelled(value):
-                paired = Labels.of_keys(curves.keys).by_label("a value for each curve", value)
-                if paired is not None:
-                    return np.asarray(paired)
-            if len(value) < curves.first + len(curves):
-                raise ValueError(f"There are more curves than the {len(value)} values given.")
-            return np.asarray(value)[curves.first : curves.first + len(curves)]
-
-        options = _map_parameter_values(for_batch, self.options) | self.data(curves)
+        """The result, or the posterior, of one batch, with its keys."""
+        options = _map_per_curve(partial(self._for_batch, curves), self.options)
+        options = {name: v for name, v in options.items() if name not in OF_LIMITS} | self.data(
+            curves
+        )
         options["y"] = self._without_unkeyed(curves, options["y"])
         if self.selection.share_within and curves.keys:
             within = [curves.keys[name] for name in self.selection.share_within]
@@ -102,6 +124,29 @@ class TableFit:
             result = fit_quietly(self.model, **options)
         return result.with_keys(curves.keys)
 
+    def _for_batch(self, curves: CurveBatch, value: Any) -> Any:
+        """A number, a column's name or an array for the whole table, as this batch's values."""
+        if isinstance(value, str):
+            return curves.constant(f"value{self.selection.per_curve.index(value)}", value)
+        if not np.ndim(value):
+            return value
+        if curves.keys and is_labelled(value):
+            paired = Labels.of_keys(curves.keys).by_label("a value for each curve", value)
+            if paired is not None:
+                return np.asarray(paired)
+        if len(value) < curves.first + len(curves):
+            raise ValueError(f"There are more curves than the {len(value)} values given.")
+        return np.asarray(value)[curves.first : curves.first + len(curves)]
+
+    def _of_limits(self, columns: dict[str, Any], is_limit: np.ndarray) -> dict[str, np.ndarray]:
+        """y and sigma, where the limits take theirs from `limit_y` and `limit_sigma`."""
+        given = self.options | columns
+        return {
+            role: np.where(is_limit & ~np.isnan(given[own]), given[own], given[role])
+            for own, role in OF_LIMITS.items()
+            if own in given
+        }
+
     def _without_unkeyed(self, curves: CurveBatch, y: Ragged) -> Ragged:
         """Rows with an empty id may belong to any curves, so infinity marks theirs as bad data."""
         keys: Any = curves.keys
@@ -110,8 +155,10 @@ class TableFit:
         for name in self.selection.by or labels[:1]:
             if not (empty := _is_empty(keys[name])).any():
                 continue
-            unkeyed = np.repeat(empty, np.diff(curves.offsets)) & curves.columns.get("keep", True)
-            if (unkeyed := unkeyed & ~np.isnan(curves.columns["x0"] + y.values)).any():
+            unkeyed = (
+                np.repeat(empty, np.diff(curves.offsets)) & curves.wanted & ~np.isnan(y.values)
+            )
+            if unkeyed.any():
                 warnings.warn(
                     f"Some rows have an empty {name!r}. They are not fitted, and are reported "
                     "as bad_data. Give every row its id, or leave them out with `where`.",
@@ -119,6 +166,54 @@ class TableFit:
                 )
                 y = Ragged(np.where(unkeyed, np.inf, y.values), curves.offsets)
         return y
+
+
+def _flux(magnitude: np.ndarray, sigma: Any, zero_point: float) -> dict[str, np.ndarray]:
+    """f = 10^(0.4·(zero point − m)), and to first order σ_f = 0.4·ln 10·f·σ_m."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        flux = 10 ** (0.4 * (zero_point - magnitude))
+        flux[np.isinf(magnitude)] = np.inf  # bad data stays bad, not a flux of zero
+        return {"y": flux} | ({} if sigma is None else {"sigma": 0.4 * np.log(10) * flux * sigma})
+
+
+def _completed_limits(
+    points: dict[str, np.ndarray], is_limit: np.ndarray, curves: CurveBatch
+) -> dict[str, np.ndarray]:
+    """Catalogs seldom give a limit an error, so one that has none takes a measurement's."""
+    y, wanted = points["y"], curves.wanted
+    if (wanted & is_limit & np.isnan(y)).any():
+        warnings.warn(
+            "Some limits have no value, and are left out. If it is in another column than y, or "
+            "is one number, give that as `limit_y`.",
+            stacklevel=2,
+        )
+    if "sigma" not in points:
+        return {}
+    sigma, usable = points["sigma"].copy(), wanted & np.isfinite(y)
+    lacking = usable & is_limit & ~(sigma > 0)
+    if not lacking.any():
+        return {}
+    warnings.warn(
+        "Some limits have no error, so each takes that of the measurement in its curve that is "
+        "nearest to it in y. To choose another, give `limit_sigma`.",
+        stacklevel=2,
+    )
+    measured = usable & ~is_limit & (sigma > 0)
+    nearest = _nearest(y, curves.curve_of_point, measured, lacking)
+    sigma[lacking] = np.where(nearest < 0, np.nan, sigma[nearest])
+    return {"sigma": sigma}
+
+
+def _nearest(y: np.ndarray, curve: np.ndarray, among: np.ndarray, of: np.ndarray) -> np.ndarray:
+    """For each point `of`, the one `among` its curve's that is nearest in y, or −1 for none."""
+    place = curve + 1j * np.where(among | of, y, 0)  # NumPy orders these by curve, and then by y
+    candidates = np.flatnonzero(among)
+    candidates = candidates[np.argsort(place[candidates], kind="stable")]
+    above = np.searchsorted(place[candidates], place[of])
+    sides = np.append(candidates, -1)[[above - 1, above]]
+    sides[curve[sides] != curve[of]] = -1
+    gaps = np.where(sides < 0, np.inf, abs(y[sides] - y[of]))
+    return np.choose(gaps.argmin(axis=0), sides)
 
 
 def _is_empty(ids: pa.ChunkedArray) -> np.ndarray:
@@ -149,17 +244,27 @@ def _dense(value: Any) -> Any:
     return value.values.reshape(len(value), -1)
 
 
-def _map_parameter_values(change: Callable[[Any], Any], options: dict[str, Any]) -> dict[str, Any]:
-    """The options, with each of their values for a curve changed."""
+def _map_per_curve(change: Callable[[Any], Any], options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with each start, bound or other value for a curve changed."""
+
+    def parts(value: Any) -> Any:
+        if isinstance(value, Prior):
+            return Prior(*map(change, value[:-1]), value.log)  # type: ignore[call-arg, misc]
+        if getattr(value, "batch_shape", ()):  # any other distribution, for the mixture
+            return type(value)(
+                **{n: change(_squeezed(getattr(value, n))) for n in value.arg_constraints}
+            )
+        return (
+            tuple(map(change, value))
+            if np.iterable(value) and not isinstance(value, str)
+            else value
+        )
+
     options = dict(options)
-    for option in _BY_PARAMETER:
-
-        def entry(value: Any, pair: bool = option == "bounds") -> Any:
-            return tuple(map(change, value)) if pair and np.iterable(value) else change(value)
-
+    for option, each in {"p0": change, "fixed": change, "bounds": parts, "priors": parts}.items():
         given = options.get(option)
         if isinstance(given, Mapping):
-            options[option] = {name: entry(value) for name, value in given.items()}
+            options[option] = {name: each(value) for name, value in given.items()}
         elif option == "p0" and given is not None:
             listed = np.iterable(given) and not isinstance(given, str)
             options[option] = [change(value) for value in (given if listed else [given])]
@@ -168,11 +273,16 @@ def _map_parameter_values(change: Callable[[Any], Any], options: dict[str, Any])
     return options
 
 
-def parameter_values(options: dict[str, Any]) -> list[Any]:
+def _per_curve_values(options: dict[str, Any]) -> list[Any]:
     """Every start, bound and other value for a curve that is given."""
     values: list[Any] = []
-    _map_parameter_values(values.append, options)
+    _map_per_curve(lambda value: values.append(value) or value, options)  # type: ignore[func-returns-value]
     return values
+
+
+def _squeezed(value: Any) -> Any:
+    """NumPyro gives a number an axis if another of its distribution's numbers has one."""
+    return np.asarray(value).item() if np.size(value) == 1 else value
 
 
 def read_call(
@@ -206,22 +316,36 @@ def read_call(
         raise ValueError(f"batch_points must be at least 1, not {batch_points}.")
 
     per_point: dict[str, Any] = {} if y is None else {"y": _columns(y)}
-    for role in PER_POINT:
+    for role in *PER_POINT, *OF_LIMITS:
         value: Any = options.get(role)
         if isinstance(value, str) or (np.ndim(value) and not isinstance(y, str)):
             per_point[role] = _columns(options.pop(role))
         elif np.ndim(value):
             raise TypeError(f"For a table, {role} is the name of a column, or one number.")
     predictors, listed_x = _read_x(x, per_point, wide)
-    values = parameter_values(options)
-    if any(unit_of(value) is not None for value in (*values, *map(options.get, PER_POINT))):
+    limits = _read_limits(options, per_point, from_mag is not None)
+    if isinstance(priors := options.get("priors"), Mapping):
+        options["priors"] = {name: _read_prior(name, p, mixture) for name, p in priors.items()}
+    values = _per_curve_values(options)
+    if any(
+        unit_of(value) is not None
+        for value in (*values, *map(options.get, (*PER_POINT, *OF_LIMITS)))
+    ):
         raise TypeError(
             "A table is fitted in the units of its columns, so give p0, bounds, fixed and errors "
             "as plain numbers in those units, and not as quantities."
         )
+    categorical: tuple[int, ...] = ()
+    if isinstance(model, str) and model != LINEAR:
+        model = models.lookup(model, predictors)
+    if callable(model):
+        known = as_model(model, options.get("p0"))
+        categorical = tuple(text_predictors(known, len(predictors), len(predictors) > 1))
     selection = Selection(
         x=predictors,
+        categorical=categorical,
         per_point=per_point,
+        limits=limits,
         listed_x=listed_x,
         wide=wide,
         by=tuple(dict.fromkeys([*as_names(by), *as_names(share_within)])),
@@ -230,8 +354,6 @@ def read_call(
         where=where,
         reading=ReadOptions.take(options),
     )
-    if isinstance(model, str) and model != LINEAR:
-        model = models.lookup(model, predictors)
     return TableFit(model, selection, options, from_mag, mixture, batch_points)
 
 
@@ -260,3 +382,89 @@ def _read_x(
         if isinstance(names, tuple) and len(names) != len(listed):
             raise ValueError(f"x has {len(listed)} numbers, but {role} has {len(names)} columns.")
     return (), listed
+
+
+def _read_limits(
+    options: dict[str, Any], per_point: dict[str, Any], in_magnitudes: bool
+) -> dict[str, str | tuple[str, ...] | Condition]:
+    """Move `upper_limit` and `lower_limit` out of the options, as `Selection.limits`."""
+    limits: dict[str, Any] = {}
+    y = per_point.get("y")
+    for role, wrong_mark in zip(LIMITS, "><", strict=True):
+        if (given := options.pop(role, None)) is None:
+            continue
+        if isinstance(given, str):
+            if given == wrong_mark and not in_magnitudes:
+                raise ValueError(
+                    f"{role} cannot be {given!r}, which marks the other kind of limit."
+                )
+            limits[role] = given if given in MARKS else column_or_condition(given)
+        elif isinstance(y, tuple) and np.shape(given) == (len(y),):
+            limits[role] = as_names(given)
+        else:
+            raise TypeError(
+                f'For a table, {role} is the name of a column or an expression, as "flux < lod"; '
+                "or, where y is a list of columns, a column for each."
+            )
+    named = options.keys() | per_point.keys()
+    if not limits and (idle := sorted(named & OF_LIMITS.keys())):
+        raise ValueError(
+            f"{idle[0]} needs upper_limit or lower_limit, to say which rows it is for."
+        )
+    if "limit_sigma" in named and "sigma" not in named:
+        raise ValueError("limit_sigma needs sigma, the errors of the measurements.")
+    return limits
+
+
+def _read_prior(name: str, prior: Any, mixture: bool) -> Any:
+    """A prior in a form whose numbers can be cut to each batch."""
+    if isinstance(prior, str):
+        return parse_prior(name, prior)
+    if isinstance(prior, tuple | list) or (mixture and not getattr(prior, "batch_shape", ())):
+        return prior
+    try:
+        return Prior(*map(_squeezed, Prior.of(prior, name)))
+    except TypeError:
+        if mixture:  # which takes any distribution
+            return prior
+        raise
+
+
+def parse_prior(name: str, text: str) -> Prior:
+    """The prior that text such as `lognormal(1, 0.5)` describes. It is parsed, and never run.
+
+    An argument is a number, or the name of a column, in quotes if it has spaces.
+    """
+    subject = f"The prior on {name}, {text!r},"
+    family, bracket, rest = text.replace("\N{MINUS SIGN}", "-").partition("(")
+    try:
+        call = ast.parse(f"f({rest.strip()}", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        call = None
+    if not (bracket and isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
+        raise ValueError(f"{subject} is not of a form such as normal(10, 2) or flat(0, 5).")
+    family = re.sub(r"[\s_-]", "", family.lower())
+    if (family := _PRIOR_SYNONYMS.get(family, family)) not in _PRIOR_FORMS:
+        raise unknown(f"kind of prior on {name}:", family, _PRIOR_FORMS)
+
+    fields, required = _PRIOR_FORMS[family]
+    nodes = dict(zip(fields, call.args, strict=False))
+    nodes |= {_ARGUMENT_SYNONYMS.get(k.arg or "", k.arg or ""): k.value for k in call.keywords}
+    distinct = len(nodes) == len(call.args) + len(call.keywords)
+    if not (distinct and {*fields[:required]} <= nodes.keys() <= {*fields}):
+        raise ValueError(f"{subject} must be written {family}({', '.join(fields)}).")
+    given = {field: _prior_argument(node, subject) for field, node in nodes.items()}
+    half = {"mean": 0.0, "low": 0.0} if family == "halfnormal" else {}
+    return Prior(**half, **given, log=family == "lognormal")  # type: ignore[arg-type]
+
+
+def _prior_argument(node: ast.expr, subject: str) -> float | str:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    text = ast.unparse(node)
+    try:
+        return float(text)
+    except ValueError:
+        if all(part.isidentifier() for part in text.split(".")):
+            return text
+    raise ValueError(f"{subject} has {text}, where a number or the name of a column is needed.")

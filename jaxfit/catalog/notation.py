@@ -7,8 +7,11 @@ from functools import partial
 
 from jaxfit.catalog.database import Database, literal
 from jaxfit.catalog.selection import MISSING, ReadOptions
+from jaxfit.data.arrays import TEXT_ADVICE
 
 _SAMPLE = 1000
+_TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0")
+_FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0")
 _GAPS = r"\pZ'’"  # between thousands, as in 1 234,5
 _CLOCK = r"-?(\d+ days?,? )?\d+:\d\d:\d\d([.,]\d+)?"
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
@@ -49,11 +52,11 @@ class Cells:
         [(cells, numbers, integers, truths)] = self.database.rows(f"""
             SELECT count(*), count_if({_is_number(cell)}),
                 count(*) FILTER (regexp_full_match(trim({cell}), '[+-]?\\d{{1,38}}')),
-                count(*) FILTER (lower(trim({cell})) IN ('true', 'false'))
+                count(*) FILTER ({truth(cell)} IS NOT NULL)
             FROM ({self.rows}) WHERE {self._is_filled(cell)}""")
         if integers == cells:
             return "hugeint"
-        if truths == cells:
+        if truths == cells and numbers < cells:
             return "boolean"
         return "double" if 2 * numbers >= cells else "varchar"
 
@@ -66,7 +69,7 @@ class Cells:
             return dict.fromkeys(numbers, _PLAIN) | found
         kinds, percent = {}, {}
         for cell in numbers:
-            kinds[cell], percent[cell] = self._survey(cell)
+            kinds[cell], percent[cell] = self._kinds_of_number(cell)
         number = partial(self._number, self._decimal_mark(list(kinds.values())))
         return {c: found.get(c) or Notation("double", number, percent[c]) for c in columns}
 
@@ -86,18 +89,32 @@ class Cells:
         elif re.search(r"\d[:/-]\d|\d\.\d+\.\d|\d[ -][A-Za-z]{3}[ -]\d", text):
             advice = "Write a date as 2024-01-31, and a duration as hours:minutes:seconds."
         elif re.match(r"[<>≤≥]=?\s*-?[\d.]", text):
-            advice = "A limit is no measurement: give a value, or leave it out with `where`."
+            advice = "Leave it out with `where` or, if it is a limit on y, give its sign as "
+            advice += "`upper_limit` or `lower_limit`."
         elif re.search(r"\d", text) and not text.startswith("#"):
             advice = "Write the number alone, in the unit of the others, with any minus before it."
         elif not self._first(cell, f"{notation.value(cell)} IS NOT NULL"):
             advice = "Nor is any other cell there. Is that the right column?"
+            advice += f" {TEXT_ADVICE}" * is_x
         elif is_x:
             advice = "Give the row its x (0 for a control), or leave it out with `where`."
         else:
             advice = "Correct it or, if it means no measurement, list it in the option `missing`."
         raise ValueError(f"{place}, which is not {problem}. {advice}")
 
-    def _survey(self, cell: str) -> tuple[dict[str, str], bool]:
+    def check_flags(self, cell: str, is_text: bool, counts: str) -> None:
+        """Raise for a cell that is neither true nor false, among those for which `counts` is."""
+        text = f"{cell}::VARCHAR"
+        wrong = self._fails(text, truth(text))
+        if not is_text:  # turning every number into text would be slow
+            wrong = f"if({cell} IN (0, 1), false, {wrong})"
+        if bad := self._first(cell, f"{counts} AND {wrong}"):
+            raise ValueError(
+                f"{bad[0]}, which is not true or false, 1 or 0, or yes or no. Mark the limits "
+                "with a test, as in \"flag = 'U'\". Their values go in y, or in `limit_y`."
+            )
+
+    def _kinds_of_number(self, cell: str) -> tuple[dict[str, str], bool]:
         """An example of each kind of number, and whether they are percentages."""
         # Digits matter only in being zero or not, so a column has few shapes.
         shapes = f"""
@@ -199,6 +216,12 @@ class Cells:
     def _is_filled(self, cell: str) -> str:
         marks = (literal(mark.strip().lower()) for mark in (*MISSING, *self.reading.missing))
         return f"(lower(trim(coalesce({cell}, ''))) NOT IN ({', '.join(marks)}))"
+
+
+def truth(cell: str) -> str:
+    """SQL for whether a cell of text says yes or no. It is null if it says neither."""
+    word = f"lower(trim({cell}))"
+    return f"CASE WHEN {word} IN {_TRUE} THEN true WHEN {word} IN {_FALSE} THEN false END"
 
 
 def _plain(cell: str) -> str:

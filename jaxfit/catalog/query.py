@@ -11,6 +11,7 @@ from jaxfit.catalog.columns import (
     ERRORS,
     FLOATS,
     SECONDS,
+    UNIT_FROM,
     Columns,
     SqlColumn,
     as_number,
@@ -20,10 +21,11 @@ from jaxfit.catalog.columns import (
     is_date,
     is_duration,
     null_if_missing,
+    split_marks,
 )
-from jaxfit.catalog.database import Database, cause, literal
-from jaxfit.catalog.notation import Cells, Notation
-from jaxfit.catalog.selection import Selection, find_nested, is_x
+from jaxfit.catalog.database import Condition, Database, cause, literal
+from jaxfit.catalog.notation import Cells, Notation, truth
+from jaxfit.catalog.selection import MARKS, Selection, find_nested, is_x
 from jaxfit.catalog.sources import FILENAME, ROW_BITS, Rows
 
 _ROW_NUMBER = SqlColumn(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
@@ -35,18 +37,23 @@ class PointQuery:
 
     `rows` has one row for each of the table's, and `query(rows)` one for each point, with:
     `position`; `key0`, ... for the names in `keys`; `x0`, ..., `y`, `sigma` and the like;
-    `value0`, ... for the selection's `per_curve`; and `keep`, if a filter leaves points out.
+    `value0`, ... for the selection's `per_curve`; `upper_limit` and `lower_limit`, if they are
+    given; and `keep`, if a filter leaves points out.
     """
 
     def __init__(self, database: Database, source: Rows, selection: Selection) -> None:
         self._database, self._source, self._selection = database, source, selection
         self._columns = Columns(database, source)
         self._aliases: dict[SqlColumn, str] = {}
-        self._filtered = {name: self._columns.named(name) for name in selection.filtered}
+        self._tested = {name: self._columns.named(name) for name in selection.tested}
         self._numbers = self._choose_numbers()
+        self._labels = {role: self._column(name) for role, name in selection.labels.items()}
+        self._flags = {role: self._column(names) for role, names in selection.flags.items()}
+        self._take_marks()
         self._keys = self._choose_keys()
-        for column in [*self._keys.values(), *self._numbers.values(), *self._filtered.values()]:
-            self._aliases.setdefault(column, f"v{len(self._aliases)}")
+        for columns in self._keys, self._numbers, self._labels, self._flags, self._tested:
+            for column in columns.values():
+                self._aliases.setdefault(column, f"v{len(self._aliases)}")
         outer = ", ".join(f"{column.sql} AS {alias}" for column, alias in self._aliases.items())
         rows = source.with_empty_files(database) if FILENAME in self._keys else source.sql
         self.rows = f"SELECT position, {outer} FROM ({rows})"
@@ -59,9 +66,11 @@ class PointQuery:
         )
         self._compared: dict[tuple[SqlColumn, str], str] = {}
         self._select, self._keep = self._filters()
+        self._filtered = {column for column, type in self._compared if type == "double"}
+        self._limits = {role: self._limit(role) for role in selection.limits}
         self._notations = self._read_notations()
-        self._check_filters()
-        self._check_numbers()
+        self._check_expressions()
+        self._check_cells()
         self._values = {role: self._value(role) for role in self._numbers}
         self._check_rounding()
         self._check_midnight()
@@ -85,38 +94,48 @@ class PointQuery:
         for role, number in self._values.items():
             value = f"coalesce({number}, 'nan')"
             # Lists of unequal length cannot be paired. Infinity marks that curve as bad data.
-            unequal = role in ("x0", "y") and self._depth
-            outputs.append(
-                f"if(unequal, 'inf', {value}) AS {role}" if unequal else f"{value} AS {role}"
-            )
+            if role in ("x0", "y") and self._depth:
+                value = f"if(unequal, 'inf', {value})"
+            outputs.append(f"{value} AS {role}")
+        outputs += [f"{self._label(column)} AS {role}" for role, column in self._labels.items()]
+        outputs += [f"{flag} AS {role}" for role, flag in self._limits.items()]
         if self._keep != "true":
             outputs.append(f"{self._keep} AS keep")
         return (
             f"SELECT position, {', '.join(outputs)} FROM ({self._flat(rows)}) WHERE {self._select}"
         )
 
+    def _column(self, names: str | tuple[str, ...]) -> SqlColumn:
+        named = self._columns.named
+        return named(names) if isinstance(names, str) else gathered([*map(named, names)])
+
     def _choose_numbers(self) -> dict[str, SqlColumn]:
-        selection, named = self._selection, self._columns.named
-        numbers = {
-            role: named(names) if isinstance(names, str) else gathered([*map(named, names)])
-            for role, names in selection.roles.items()
-        }
+        selection = self._selection
+        numbers = {role: self._column(names) for role, names in selection.roles.items()}
         if selection.listed_x:
             listed = ", ".join(f"'{x}'::DOUBLE" for x in selection.listed_x)
             numbers["x0"] = SqlColumn(f"[{listed}]", "double", 1, ("x",))
         if selection.wide:
             y = gathered([c for c in self._unassigned if is_x(c.names[0])])
-            numbers["x0"] = SqlColumn(
-                f"[{', '.join(map(literal, y.names))}]", "varchar", 1, y.names
-            )
+            header = ", ".join(map(literal, y.names))
+            numbers["x0"] = SqlColumn(f"[{header}]", "varchar", 1, y.names)
             numbers["y"] = y
         return numbers
+
+    def _take_marks(self) -> None:
+        """Move the < or > that begins some cells of y into a column of flags."""
+        for role, mark in self._selection.limits.items():
+            if isinstance(mark, str) and mark in MARKS:
+                marked = self._numbers["y"]
+                y, self._flags[role] = split_marks(marked, mark)
+                self._tested = {n: y if c == marked else c for n, c in self._tested.items()}
+                self._numbers["y"] = y
 
     def _choose_keys(self) -> dict[str, SqlColumn]:
         keys = {name: self._columns.named(name) for name in self._selection.by}
         titled = {c.names[0]: c for c in self._unassigned if not is_x(c.names[0])}
         if any(not column.depth for column in keys.values()):
-            if idle := [name for name, c in titled.items() if c not in self._filtered.values()]:
+            if idle := [name for name, c in titled.items() if c not in self._tested.values()]:
                 warnings.warn(f"Left out, as not numbers: {', '.join(idle)}.", stacklevel=2)
             return keys
         # Nothing that was named tells the files, or the rows that hold whole curves, apart.
@@ -138,7 +157,7 @@ class PointQuery:
         return max(column.depth for column in self._aliases)
 
     def _flat(self, rows: str) -> str:
-        """A row for each point, with the values that the filter compares."""
+        """A row for each point, with the values that expressions compare."""
         compared = [f", {self._compare(*key)} AS {alias}" for key, alias in self._compared.items()]
         return f"SELECT *{''.join(compared)} FROM ({self._opened(rows)})"
 
@@ -164,37 +183,52 @@ class PointQuery:
 
     def _value(self, role: str) -> str:
         """SQL for a role's numbers. An error takes the unit of its value."""
-        column, x = self._numbers[role], self._numbers["x0"]
+        column, x = self._numbers[role], self._numbers.get("x0")
         sql, type = self._read(column)
-        model = self._numbers.get(ERRORS.get(role, ""), column)
+        model = self._numbers.get(UNIT_FROM.get(role, ""), column)
         if role.startswith("value") and is_duration(column, type):  # a period among dates
-            model = x if fitted_unit(x, self._read(x)[1]) == "d" else model
+            model = x if x and fitted_unit(x, self._read(x)[1]) == "d" else model
         unit = fitted_unit(model, self._read(model)[1]) or fitted_unit(column, type)
         number = as_number(sql, type, column, self._selection.reading)
         return converted(number, column, type, unit, model.names[0], role in ERRORS)
+
+    def _label(self, column: SqlColumn) -> str:
+        """SQL for a text predictor. As in an id, `NA` is a label unless it is in `missing`."""
+        text = f"{self._aliases[column]}::VARCHAR"
+        marks = ", ".join(map(literal, self._selection.reading.missing))
+        return f"if(trim({text}) IN ({marks}), NULL, {text})" if marks else text
+
+    def _limit(self, role: str) -> str:
+        """SQL for whether a point is a limit of this kind."""
+        if isinstance(test := self._selection.limits[role], Condition):
+            return _all_true([test.sql(self._comparable)])
+        column = self._flags[role]
+        cell = self._aliases[column]
+        return _all_true([truth(f"{cell}::VARCHAR") if column.is_text else f"{cell} = 1"])
 
     def _filters(self) -> tuple[str, str]:
         """The terms of `where` that choose curves, and those that choose points within them."""
         select: list[str] = []
         keep: list[str] = []
         for condition in self._selection.conditions:
-            columns = [self._filtered[name] for name in condition.names]
+            columns = [self._tested[name] for name in condition.names]
             whole = all(c in self._keys.values() or (self._depth and not c.depth) for c in columns)
             (select if whole else keep).append(condition.sql(self._comparable))
-        terms = [f"coalesce({' AND '.join(t)}, false)" if t else "true" for t in (select, keep)]
-        return terms[0], terms[1]
+        return _all_true(select), _all_true(keep)
 
     def _comparable(self, name: str, with_text: bool) -> str:
-        """The alias of a column as a filter means it: "007" is text only beside other text."""
-        column = self._filtered[name]
+        """The alias of a column as an expression means it: "007" is text only beside other text."""
+        column = self._tested[name]
         inferred = column.is_text and not with_text
         type = self._cells.infer_type(self._aliases[column]) if inferred else column.type
         return self._compared.setdefault((column, type), f"w{len(self._compared)}")
 
     def _compare(self, column: SqlColumn, type: str) -> str:
-        """SQL for a column as a filter compares it, as values of a type."""
+        """SQL for a column as an expression compares it, as values of a type."""
         sql, read_as = self._read(column)
-        if column.is_text and type != "double" and not is_date(read_as):
+        if column.is_text and type == "boolean":
+            sql = truth(f"{self._aliases[column]}::VARCHAR")
+        elif column.is_text and type != "double" and not is_date(read_as):
             sql = f"try_cast({self._aliases[column]} AS {'varchar' if type == 'enum' else type})"
         if type in FLOATS or type.endswith(("int", "integer")):
             sql = null_if_missing(sql, type, self._selection.reading)
@@ -211,25 +245,32 @@ class PointQuery:
         row = self._source.describe_row(self._database, position)
         return f"{row}, column {names[slot if len(names) > 1 else 0]!r},"
 
-    def _check_filters(self) -> None:
-        if not self._selection.conditions:
-            return
-        query = f"SELECT {self._select}, {self._keep} FROM ({self._flat(self.rows)})"
-        try:
-            self._database.connection.sql(query)
-        except duckdb.Error as error:
-            raise ValueError(
-                f"The filter {self._selection.where!r} cannot be applied. {cause(error)} "
-                "It is SQL, so its terms are combined with `and`, `or` and `not`."
-            ) from None
+    def _check_expressions(self) -> None:
+        tests = {role: self._limits[role] for role in self._limits.keys() - self._flags.keys()}
+        if self._selection.conditions:
+            tests[f"The filter {self._selection.where!r}"] = f"{self._select}, {self._keep}"
+        for subject, test in tests.items():
+            try:
+                self._database.connection.sql(f"SELECT {test} FROM ({self._flat(self.rows)})")
+            except duckdb.Error as error:
+                raise ValueError(
+                    f"{subject} cannot be applied. {cause(error)} "
+                    "It is SQL, so its terms are combined with `and`, `or` and `not`."
+                ) from None
 
-    def _check_numbers(self) -> None:
-        cells = replace(self._cells, rows=self._flat(self.rows))
+    def _check_cells(self) -> None:
+        """Name a cell that cannot be read. Unless the filter reads it, it may be left out."""
+        cells, kept = (
+            replace(self._cells, rows=self._flat(self.rows)),
+            f"{self._select} AND {self._keep}",
+        )
         predictors = [column for role, column in self._numbers.items() if role[1:].isdigit()]
         for column, notation in self._notations.items():
-            decides = (column, "double") in self._compared
-            counts = self._select if decides else f"{self._select} AND {self._keep}"
+            counts = self._select if column in self._filtered else kept
             cells.check(self._aliases[column], notation, counts, is_x=column in predictors)
+        for column in self._flags.values():
+            if column.type != "boolean":
+                cells.check_flags(self._aliases[column], column.is_text, kept)
         percent = {column for column, notation in self._notations.items() if notation.percent}
         for error, value in ERRORS.items():
             if self._numbers.get(error) in percent and self._numbers[value] not in percent:
@@ -251,7 +292,8 @@ class PointQuery:
 
     def _check_midnight(self) -> None:
         """Times of day that begin at 23:50 and go on to 00:10 are not in the order of time."""
-        column = self._numbers["x0"]
+        if not (column := self._numbers.get("x0")):
+            return
         type = self._read(column)[1]
         if type != "time" and not (column.is_text and type == "interval"):
             return
@@ -272,14 +314,21 @@ class PointQuery:
         files, selection = self._source.files, self._selection
         if not (files and files.typed_by_hand):
             return
-        x = self._numbers["x0"].names[0]
-        _warn_of_serial_dates(self._database, self._cells.rows, self._values["x0"], x)
+        if x := self._numbers.get("x0"):
+            _warn_of_serial_dates(self._database, self._cells.rows, self._values["x0"], x.names[0])
+        for column in self._labels.values():
+            _warn_of_similar_ids(self._database, self.rows, self._aliases[column], column.names[0])
         for name, column in self._keys.items():
             cell = self._aliases[column]
             if name in selection.by:
                 _warn_of_similar_ids(self._database, self.rows, cell, name)
-            elif column in self._unassigned and column not in self._filtered.values():
+            elif column in self._unassigned and column not in self._tested.values():
                 _warn_of_numeric_labels(self._database, self.rows, cell, name)
+
+
+def _all_true(tests: list[str]) -> str:
+    """SQL for whether tests hold. One that is null does not."""
+    return f"coalesce(({' AND '.join(tests)})::BOOLEAN, false)" if tests else "true"
 
 
 def _warn_of_similar_ids(database: Database, rows: str, cell: str, name: str) -> None:

@@ -7,10 +7,14 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from jaxfit.catalog.database import Condition, parse_where
+from jaxfit.catalog.database import Condition
 from jaxfit.status import unknown
 
 PER_POINT = ("sigma", "x_sigma", "xy_corr", "trials", "offset")
+OF_LIMITS = {"limit_y": "y", "limit_sigma": "sigma"}
+"""The roles that stand in for another in the rows that are limits."""
+MARKS = {"<": "[<≤]", ">": "[>≥]"}
+"""What may begin a cell of y to show that it is a limit, and a pattern for it."""
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(\d+[./-]\d+[./-]\d+[ T]?)?(\d+:\d\d(:\d\d(\.\d+)?)?)?(?<=\d)Z?", re.ASCII)
@@ -44,15 +48,19 @@ class Selection:
 
     x: tuple[str, ...] = ()
     """One column for each predictor."""
+    categorical: tuple[int, ...] = ()
+    """Which of the predictors are text."""
     per_point: dict[str, str | tuple[str, ...]] = field(default_factory=dict)
     """The columns of `y`, `sigma` and the like. A wide table has several for each."""
+    limits: dict[str, str | tuple[str, ...] | Condition] = field(default_factory=dict)
+    """For each of `LIMITS` that is given: its columns, its test, or one of `MARKS`."""
     listed_x: tuple[float, ...] = ()
     """In a wide table, the x of each column of `y`."""
     wide: bool = False
     """Whether the header gives x, and so says which columns are `y`."""
     by: tuple[str, ...] = ()
     per_curve: tuple[str, ...] = ()
-    """Columns that give starts, bounds and fixed values."""
+    """Columns that give a value for each curve, such as a start, a bound or a prior's mean."""
     share_within: tuple[str, ...] | None = None
     """The columns that define the groups of a global fit; None if nothing is shared."""
     where: str | None = None
@@ -60,28 +68,48 @@ class Selection:
 
     @cached_property
     def conditions(self) -> list[Condition]:
-        return [] if self.where is None else parse_where(self.where)
+        """The terms of `where`."""
+        return [] if self.where is None else Condition.parse(self.where).terms
 
     @cached_property
     def filtered(self) -> list[str]:
+        """The columns that `where` names."""
         return [name for condition in self.conditions for name in condition.names]
+
+    @cached_property
+    def tested(self) -> list[str]:
+        """The columns that any expression names."""
+        tests = [test for test in self.limits.values() if isinstance(test, Condition)]
+        return [*self.filtered, *(name for test in tests for name in test.names)]
+
+    @cached_property
+    def flags(self) -> dict[str, str | tuple[str, ...]]:
+        """The columns that say which points are limits."""
+        given = self.limits.items()
+        return {r: c for r, c in given if not isinstance(c, Condition) and c not in MARKS}
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """The predictors that are text, by the names that they have in a batch."""
+        return {f"x{i}": self.x[i] for i in self.categorical}
 
     @cached_property
     def roles(self) -> dict[str, str | tuple[str, ...]]:
         """The columns of numbers, by the names that they have in a batch."""
-        predictors = {f"x{i}": name for i, name in enumerate(self.x)}
+        predictors = {f"x{i}": name for i, name in enumerate(self.x) if i not in self.categorical}
         values = {f"value{i}": name for i, name in enumerate(self.per_curve)}
         return {**predictors, **self.per_point, **values}
 
     @cached_property
     def assigned(self) -> list[str]:
         """The columns that the call gives a part in the fit."""
-        return [*self.by, *(name for names in self.roles.values() for name in as_names(names))]
+        columns = (self.roles | self.labels | self.flags).values()
+        return [*self.by, *(name for names in columns for name in as_names(names))]
 
     @cached_property
     def names(self) -> list[str]:
         """Every column that the call names."""
-        return list(dict.fromkeys([*self.assigned, *self.filtered]))
+        return list(dict.fromkeys([*self.assigned, *self.tested]))
 
     def measured_in(self, header: Sequence[str]) -> list[int]:
         """The positions of the columns of y."""
@@ -105,7 +133,8 @@ class Selection:
         if absent := [n for n in self.names if not found[n] and not find_nested(n, in_path)]:
             first, *rest = sorted(absent, key=lambda name: name in self.by)
             hint = f" Nor is there {' or '.join(map(repr, rest))}." if rest else ""
-            hint += " In a filter, text goes in single quotes." * (first in self.filtered)
+            hint += " In a filter, text goes in single quotes." * (first in self.tested)
+            hint += " Nor is it an SQL test." * (first in self.flags.values() and " " in first)
             if sum(map(is_x, header)) > len(header) / 2:
                 hint += " If there is no header, use col1, col2, ...; if it holds x, set wide."
             raise ValueError(f"{unknown('column', first, [*header, *in_path])}{hint}")

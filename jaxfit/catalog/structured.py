@@ -55,7 +55,7 @@ def pick_columns(table: Any, selection: Selection) -> pa.Table:
     """The requested columns in Arrow's form, with their units as the table's metadata."""
     header, column = _columns(table)
     picked, units = {}, {}
-    labels = {*map(fold, [*selection.by, *selection.filtered])}
+    labels = {*map(fold, [*selection.by, *selection.tested, *selection.labels.values()])}
     for i in selection.pick(header):
         given, is_label = column(i), fold(header[i]) in labels
         if str(getattr(given, "dtype", "")).startswith("period") and not is_label:

@@ -25,6 +25,7 @@ from jaxfit.catalog.sources import Files
 from jaxfit.data.arrays import Ragged
 from jaxfit.inference.diagnostics import Diagnostics
 from jaxfit.inference.tables import with_keys
+from jaxfit.noise import LIMITS
 from jaxfit.status import require
 
 Pieces = Callable[[], Iterator[pa.Table]]
@@ -67,7 +68,8 @@ class Tabulation:
         fits = [name + end for name in (*table_fit.parameters, *self.derive) for end in ends]
         fits += _POSTERIOR_COLUMNS if table_fit.mixture else _FIT_COLUMNS
         selection = table_fit.selection
-        points = [*_predictor_names(len(selection.x)), *dict.fromkeys(["y", *selection.per_point])]
+        roles = [role for role in PER_POINT if role in selection.per_point]
+        points = [*_predictor_names(len(selection.x)), "y", *roles, *selection.limits]
         points += ["outlier_probability"] if table_fit.mixture else _RESIDUAL_COLUMNS
         if self.diagnostics:
             fits += ["aic", "bic", *Diagnostics.per_curve]
@@ -101,12 +103,13 @@ def _point_table(
     predictors = data["x"] if isinstance(data["x"], tuple) else (data["x"],)
     names = _predictor_names(len(predictors))
     columns = {name: x.values for name, x in zip(names, predictors, strict=True)}
-    columns |= {role: data[role].values for role in ("y", *PER_POINT) if role in data}
-    curve = np.repeat(np.arange(len(curves)), np.diff(curves.offsets))
+    columns |= {role: data[role].values for role in ("y", *PER_POINT, *LIMITS) if role in data}
+    curve = curves.curve_of_point
     if table_fit.mixture:
         columns["outlier_probability"] = _flat(result.outlier_probability)
     else:
-        offered = np.isfinite([*columns.values()]).all(axis=0) & curves.columns.get("keep", True)
+        known = [v.astype(bool) if v.dtype == object else np.isfinite(v) for v in columns.values()]
+        offered = np.all(known, axis=0) & curves.wanted
         residual, used = _flat(result.residuals), _flat(result.used)
         columns |= {"fit": columns["y"] - residual, "residual": residual, "used": used}
         columns["clipped"] = offered & ~used & (result.n_clipped > 0)[curve]

@@ -20,6 +20,10 @@ examples:
       --fix baseline=0 --bound rise=0.2:50 --derive t_peak -o fits.csv
   jaxfit fit plate.xlsx --model hill --wide --derive ic50 -o fits.csv --report plate.html
 """
+_PRIOR_HELP = (
+    "normal(MEAN,WIDTH), lognormal(MEAN,WIDTH) of its logarithm, "
+    "truncatednormal(MEAN,WIDTH,LOW,HIGH), halfnormal(WIDTH), or LOW:HIGH for a flat one"
+)
 
 
 def make_parser() -> ArgumentParser:
@@ -41,7 +45,7 @@ def make_parser() -> ArgumentParser:
         formatter_class=RawDescriptionHelpFormatter,
         argument_default=SUPPRESS,  # the defaults are the library's
     )
-    for add_flags in (_data, _parameters, _noise, _mixture, _solver, _output, _reading, _running):
+    for add_flags in _GROUPS:
         add_flags(fit)
     command("models", "list the built-in models")
     demo = command("demo", "simulate a supernova survey, fit it and compare with the truth")
@@ -65,7 +69,7 @@ def _data(parser: ArgumentParser) -> None:
     )
     add("--x", **_NAMES, metavar="COLUMN", help="or several predictors, or a number for each --y")
     add("--y", metavar="COLUMN", help="nested columns are written as lc.flux")
-    add("--sigma", metavar="COLUMN", help="the standard deviation of y; or one number")
+    add("--sigma", type=number_or_column, metavar="COLUMN", help="the error of y; or one number")
     add("--by", **_NAMES, metavar="COLUMNS", help="what tells curves apart; 'filename' is the file")
     add("--wide", action="store_true", help="the header holds x, and each row a curve")
     add("--where", metavar="SQL", help="use only these points, as \"flag == 0 and band == 'g'\"")
@@ -75,11 +79,21 @@ def _data(parser: ArgumentParser) -> None:
 def _parameters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("parameters", "A value may name a column.").add_argument
     add("--p0", **_VALUES, help="a starting value")
-    add("--fix", dest="fixed", **_VALUES, help="hold a parameter at a value")
-    add("--bound", dest="bounds", **_RANGES, help="limits; leave one out for none")
+    add("--fix", "--fixed", dest="fixed", **_VALUES, help="hold a parameter at a value")
+    add("--bound", "--bounds", dest="bounds", **_RANGES, help="limits; leave one out for none")
     add("--tie", "--tied", dest="tied", **_FORMULAS, help="make it a formula of the others")
+    add("--prior", "--priors", dest="priors", **_PRIORS, help=_PRIOR_HELP)
     add("--shared", **_NAMES, metavar="NAMES", help="parameters with one value across curves")
     add("--share-within", **_NAMES, metavar="COLUMNS", help="the groups that share them")
+
+
+def _limits(parser: ArgumentParser) -> None:
+    about = "A FLAG is a column, an SQL test, or the sign '<' or '>' for cells of y that have it."
+    add = parser.add_argument_group("limits", about).add_argument
+    add("--upper-limit", metavar="FLAG", help="y is at most this; with --from-mag, the flux is")
+    add("--lower-limit", metavar="FLAG", help="y is at least this; with --from-mag, the flux is")
+    add("--limit-y", type=number_or_column, metavar="COLUMN", help="the limits, if not in --y")
+    add("--limit-sigma", type=number_or_column, metavar="COLUMN", help="their errors")
 
 
 def _noise(parser: ArgumentParser) -> None:
@@ -88,7 +102,7 @@ def _noise(parser: ArgumentParser) -> None:
     add("--clip-scale", choices=["robust"], help="widen sigma to the scatter of the residuals")
     add("--clip-readmit", action="store_true", help="let clipped points come back")
     add("--loss", choices=["linear", "huber", "soft_l1", "cauchy", "arctan"], help="a robust loss")
-    add("--loss-scale", type=float, metavar="S", help="where the loss leaves the square")
+    add("--loss-scale", type=number_or_column, metavar="S", help="where the loss leaves the square")
     add("--family", choices=["gaussian", "poisson", "binomial", "gamma"], help="the noise")
     add(
         "--link",
@@ -100,10 +114,6 @@ def _noise(parser: ArgumentParser) -> None:
     add("--x-sigma", type=number_or_column, metavar="COLUMN", help="the standard deviation of x")
     add("--xy-corr", type=number_or_column, metavar="COLUMN", help="its correlation with that of y")
     add("--y-cov", metavar="FILE", help="the covariance matrix of every curve's y (.npy or text)")
-    add(
-        "--upper-limit", metavar="COLUMN", help="true where y is an upper limit; or SQL, as --where"
-    )
-    add("--lower-limit", metavar="COLUMN", help="and where it is a lower one")
     add("--scatter", action=BooleanOptionalAction, help="fit an intrinsic scatter")
     add("--absolute-sigma", action=BooleanOptionalAction, help="if not, errors are rescaled")
 
@@ -111,7 +121,6 @@ def _noise(parser: ArgumentParser) -> None:
 def _mixture(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the Bayesian outlier mixture").add_argument
     add("--mixture", action="store_true", help="sample its posterior instead of fitting")
-    add("--prior", dest="priors", **_RANGES, help="a flat prior")
     add("--outliers", action=BooleanOptionalAction, help="if not, the plain Gaussian likelihood")
     add("--chains", type=int, metavar="N", help="for each curve (default: 4)")
     add("--draws", type=int, metavar="N", help="from each chain (default: 500)")
@@ -210,13 +219,19 @@ def _outside_brackets(text: str) -> list[str]:
 
 
 def _ranges(text: str) -> list[tuple[str, tuple[float | str | None, ...]]]:
-    pairs = _pairs(text, "NAME=LOW:HIGH")
-    if any(value.count(":") != 1 for _, value in pairs):
+    return [(name, _range(value, text)) for name, value in _pairs(text, "NAME=LOW:HIGH")]
+
+
+def _range(value: str, text: str) -> tuple[float | str | None, ...]:
+    if value.count(":") != 1:
         raise ArgumentTypeError(f"{text!r} is not of the form NAME=LOW:HIGH")
-    return [
-        (name, tuple(number_or_column(end) if end else None for end in value.split(":")))
-        for name, value in pairs
-    ]
+    return tuple(number_or_column(end) if end else None for end in value.split(":"))
+
+
+def _priors(text: str) -> list[tuple[str, Any]]:
+    """Flat priors as ranges. The library reads the others."""
+    pairs = _pairs(text, "NAME=PRIOR", _outside_brackets)
+    return [(n, _range(p, text) if ":" in p.partition("(")[0] else p) for n, p in pairs]
 
 
 def _delimiter(text: str) -> str:
@@ -226,7 +241,9 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
+_GROUPS = _data, _parameters, _limits, _noise, _mixture, _solver, _output, _reading, _running
 _NAMES: dict[str, Any] = {"action": "extend", "type": names}
 _VALUES: dict[str, Any] = {"action": "extend", "type": _values, "metavar": "NAME=VALUE"}
 _FORMULAS: dict[str, Any] = {"action": "extend", "type": _formulas, "metavar": "NAME=FORMULA"}
+_PRIORS: dict[str, Any] = {"action": "extend", "type": _priors, "metavar": "NAME=PRIOR"}
 _RANGES: dict[str, Any] = {"action": "extend", "type": _ranges, "metavar": "NAME=LOW:HIGH"}

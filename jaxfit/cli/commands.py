@@ -18,17 +18,18 @@ from jaxfit._backend.devices import using
 from jaxfit.catalog import fit_to_file
 from jaxfit.catalog.call import join_results
 from jaxfit.catalog.fitting import LINEAR
+from jaxfit.catalog.selection import OF_LIMITS, PER_POINT
 from jaxfit.catalog.sources import locate
 from jaxfit.catalog.writers import check_outputs, whole_file
 from jaxfit.cli.arguments import names, number_or_column
 from jaxfit.models import BUILT_IN
+from jaxfit.noise import LIMITS
 from jaxfit.status import require, unknown
 
 _NEEDS = {
     "clip_scale": "clip",
     "clip_readmit": "clip",
     "level": "interval",
-    "priors": "mixture",
     "outliers": "mixture",
     "chains": "mixture",
     "draws": "mixture",
@@ -92,8 +93,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     options = {k: v for k, v in vars(arguments).items() if k not in ("command", "traceback")}
     for option, needed in _NEEDS.items():
         if option in options and needed not in options:
-            flag = option.replace("_", "-").replace("priors", "prior")
-            raise ValueError(f"--{flag} needs --{needed}.")
+            raise ValueError(f"--{option.replace('_', '-')} needs --{needed}.")
     if "mixture" in options and options.keys() & {"report", "summary"}:
         raise ValueError("--report and --summary describe plain fits, not a --mixture.")
     for option in {"p0", "fixed", "bounds", "priors", "tied"} & options.keys():
@@ -107,11 +107,10 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     listed = len(x) > 1 and all(isinstance(value, float) for value in x)
     if listed:  # a wide table, with a column of y, and perhaps of sigma, for each x
         options["x"] = x
-    for option in {"y", "sigma"} & options.keys():
-        if listed and len(names(options[option])) > 1:
-            options[option] = names(options[option])
-        elif option == "sigma":
-            options[option] = number_or_column(options[option])
+        for option in {"y", *PER_POINT, *LIMITS, *OF_LIMITS} & options.keys():
+            columns = names(str(options[option]))
+            if len(columns) > 1 and (option not in LIMITS or len(columns) == len(x)):
+                options[option] = columns
     return options
 
 

@@ -10,6 +10,8 @@ import numpy as np
 from jaxfit._backend import devices
 from jaxfit.data.units import convert, split
 
+TEXT_ADVICE = "A predictor may be text if the model compares it with text, as in band == 'g'."
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -45,7 +47,7 @@ def measure(name: str, value: Any) -> tuple[Any, Any]:
     """``value`` as real or complex numbers, and the unit that they are in or None."""
     if type(value) is np.ndarray and value.dtype.kind in "fiubc":
         return value, None
-    if isinstance(value, list | tuple) and _has_rows(value):
+    if isinstance(value, list | tuple) and has_rows(value):
         return _from_rows(name, value)
     if isinstance(value, list | tuple | float | int):
         return measure(name, np.asarray(value))
@@ -56,20 +58,20 @@ def measure(name: str, value: Any) -> tuple[Any, Any]:
         raise TypeError(f"{name} is being traced. Under jit, vmap or grad, use jaxfit.solve.")
     if isinstance(value, jax.Array) and any(map(devices.is_accelerator, value.devices())):
         return value, None
-    if hasattr(getattr(value, "type", None), "value_type") and hasattr(value, "filter"):
+    if is_arrow_lists(value):
         return _from_arrow_lists(name, value)
     array, unit = split(name, value)
-    if array.dtype == object and array.ndim == 1 and _has_rows(array):
+    if array.dtype == object and array.ndim == 1 and has_rows(array):
         return _from_rows(name, array)
     if array.dtype == object:
         array = _from_objects(name, array)
     if array.dtype.kind not in "fiubc":
-        raise TypeError(f"{name} must hold real numbers, but its type is {array.dtype}.")
+        raise _not_numbers(name, f", but its type is {array.dtype}")
     return array, unit
 
 
 def measured(name: str, value: Any, conversion: Callable, *target: Any) -> Any:
-    """``value`` as numbers, after one of the conversions of ``jaxfit.units``."""
+    """``value`` as numbers, after one of the conversions of ``data.units``."""
     numbers, unit = measure(name, value)
     return numbers if unit is None else each(lambda a: conversion(name, a, unit, *target), numbers)
 
@@ -94,7 +96,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def _has_rows(items: Any) -> bool:
+def is_arrow_lists(value: Any) -> bool:
+    return hasattr(getattr(value, "type", None), "value_field") and hasattr(value, "filter")
+
+
+def has_rows(items: Any) -> bool:
     """Whether the items must be read one by one, as they are arrays or have units of their own."""
     examples = dict(zip(map(type, items), items, strict=True))
     others = (item for item in examples.values() if not isinstance(item, str | bytes))
@@ -148,7 +154,12 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
     try:
         return array.astype(complex if imaginary else float)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold real numbers: {error}") from error
+        raise _not_numbers(name, f": {error}") from error
+
+
+def _not_numbers(name: str, reason: str) -> TypeError:
+    advice = f" {TEXT_ADVICE}" * (name == "x")
+    return TypeError(f"{name} must hold real numbers{reason}.{advice}")
 
 
 def column_names(design: Any) -> tuple[str, ...]:

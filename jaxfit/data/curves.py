@@ -1,6 +1,6 @@
 """A batch's points, held where the user left them, and the form that they came in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -25,6 +25,8 @@ class Form:
     labels: Labels = field(default_factory=Labels)
     columns: tuple[str, ...] = ()  # of a design that was a table
     dims: tuple[Any, ...] = ()  # along which a DataArray had its points
+    # For each predictor that is text, by its place in x: the label of each of its codes.
+    categories: Mapping[int, Mapping[float, str]] = field(default_factory=dict)
 
     def restore(self, values: Any) -> Any:
         """Per-point values, ``(..., points)`` or Ragged, with one for each of y's own."""
@@ -43,7 +45,11 @@ class Form:
         first = parts[0]
         if any((part.complex, part.units) != (first.complex, first.units) for part in parts):
             raise ValueError("Results cannot be joined if their data are in different units.")
-        return cls(complex=first.complex, units=first.units, columns=first.columns)
+        categories = {
+            place: {code: text for part in parts for code, text in part.categories[place].items()}
+            for place in first.categories
+        }
+        return replace(first, grid=(), labels=Labels(), dims=(), categories=categories)
 
 
 PLAIN = Form()

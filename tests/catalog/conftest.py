@@ -44,6 +44,23 @@ def column():
 
 
 @pytest.fixture
+def arguments():
+    """The flat arrays that `fit` would get for a table's points."""
+
+    def arguments(table, model=None, **options):
+        table_fit = read_call(
+            model, **options if "wide" in options else {"x": "x", "y": "y"} | options
+        )
+        with open_catalog(table_fit, locate(table)) as catalog:
+            [data] = map(table_fit.data, catalog.batches())
+        x = data.pop("x")
+        data |= {f"x{i}": each for i, each in enumerate(x)} if isinstance(x, tuple) else {"x": x}
+        return {role: points.values.tolist() for role, points in data.items()}
+
+    return arguments
+
+
+@pytest.fixture
 def saved(tmp_path):
     def saved(text, name="table.csv", encoding="utf-8"):
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)

@@ -84,6 +84,21 @@ def test_objects_that_span_files_and_one_compilation(client, lines, tmp_path):
     assert dict(zip(fits.id, fits.slope, strict=True)) == pytest.approx(slopes(lines))
 
 
+def test_text_priors_and_limits_reach_the_workers(client, lines, tmp_path):
+    curve = pd.factorize(lines.id)[0]
+    lines["band"] = np.where(curve < 20, "1", np.resize(["g", "r"], len(lines)))
+    lines["expected"] = curve / 10
+    lines["faint"] = np.where(lines.x < 1, "yes", "no")
+    for part, rows in lines.groupby(curve // 20):
+        rows.to_parquet(tmp_path / f"{part}.parquet")
+    options = COLUMNS | {"x": ("x", "band"), "upper_limit": "faint"}
+    options["priors"] = {"colour": "normal(expected, 0.1)"}
+    formula = "level + slope * x + colour * (band == 'g')"
+    there, here = (fit_table(formula, tmp_path, **options, client=c) for c in (client, None))
+    np.testing.assert_allclose(there.params["colour"][:20], np.arange(20) / 10, atol=1e-6)
+    np.testing.assert_allclose(there.predict((1, "g")), here.predict((1, "g")))
+
+
 def test_the_workers_are_told_which_device_to_use(client, lines):
     result = fit_table("line", lines, **COLUMNS, client=client, device="cpu:0")
     np.testing.assert_allclose(result.params["slope"], list(slopes(lines).values()))

@@ -111,6 +111,30 @@ def test_flags_become_the_options_of_the_library():
     }
 
 
+def test_priors_ties_and_limits_keep_their_commas():
+    flags = [
+        *["fit", "in", "--model", "m", "--x", "mjd", "--x", "band"],
+        *["--prior", "a=lognormal(1,0.5), b=0:top", "--priors", "c=normal('t: (a, b', 2)"],
+        *["--tie", "d=max(a,b),e=2*d", "--tied", "f=where(a==b,1,2)"],
+        *["--upper-limit", "kind in ('U', 'N')", "--limit-y", "depth", "--limit-sigma", "0.2"],
+    ]
+    options = _options(make_parser().parse_args(flags))
+    assert options["x"] == ["mjd", "band"]
+    assert options["priors"] == {
+        "a": "lognormal(1,0.5)",
+        "b": (0, "top"),
+        "c": "normal('t: (a, b', 2)",
+    }
+    assert options["tied"] == {"d": "max(a,b)", "e": "2*d", "f": "where(a==b,1,2)"}
+    assert options["upper_limit"] == "kind in ('U', 'N')"
+    assert (options["limit_y"], options["limit_sigma"]) == ("depth", 0.2)
+
+
+def test_a_formula_names_its_predictor_as_the_table_does(fits, wells):
+    found = fits(f"{LINE} --model 'start + rate * T'")
+    np.testing.assert_allclose(found.rate, [line.slope for line in regressions(wells)])
+
+
 def test_the_flags_are_the_keywords_of_fit_to_file():
     [commands] = [action for action in make_parser()._actions if action.dest == "command"]
     flags = {action.dest for action in commands.choices["fit"]._actions}
@@ -124,6 +148,8 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
     ("arguments", "message"),
     [
         (f"{LINE} --model hil", "Did you mean 'hill'"),
+        (f"{LINE} --model 'a * (t + b'", "never closed.\n    a * (t + b\n        ^"),
+        (f"{LINE} --prior 'slope=normal(1)'", "must be written normal(mean, width)"),
         (f"{LINE} --by wel", "Did you mean 'well'"),
         (f"{LINE} --fix slop=1", "Did you mean 'slope'"),
         (f"{LINE} --y well", "data row 1, column 'well', holds 'b'"),
