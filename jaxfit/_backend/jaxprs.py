@@ -1,41 +1,23 @@
-"""Reading and rewriting traced computations: what a jaxpr tells of a model."""
+"""Reading a jaxpr: the questions about a model that its trace answers, so that the user need not.
+
+Is it the same computation as before? Does each point's value depend on that point alone? In which
+inputs is it affine? Where a primitive leaves doubt, the answer is the one that is safe but slower.
+"""
 
 import hashlib
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-Rule = Callable[[JaxprEqn], Callable | None]
+_CONTROL_FLOW = {"while", "scan", "cond"}
 
-_REARRANGING = {
-    *("broadcast_in_dim", "concatenate", "stack", "unstack", "split", "slice", "squeeze"),
-    *("transpose", "reshape", "copy", "copy_p", "reduce_sum", "add", "add_any", "sub", "neg"),
-    *("real", "imag", "complex", "conj"),
-}
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat", "while", "scan", "cond"}
-# These can move values along an axis and leave its length alone.
-_MIXING = (
-    "cum",
-    "sort",
-    "rev",
-    "conv_",
-    "reduce_window",
-    "fft",
-    "scatter",
-    "pad",
-    "iota",
-    "random",
-)
-_OPAQUE = ("callback", "ffi", "custom_", "dynamic_update", "triangular", "tridiagonal", "top_k")
 
-_PRIMITIVES = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
+# What it holds
 
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
@@ -46,27 +28,55 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
-def rewritten(jaxpr: Any, rule: Rule) -> Any:
-    """The jaxpr with each equation for which ``rule`` gives a function replaced by a call of it."""
+def numpy_constants(closed: Any) -> list[np.ndarray]:
+    """The NumPy arrays in a closed jaxpr, at any depth. Those of no dimensions are literals."""
+    found = [*closed.consts, *(v.val for v in closed.jaxpr.outvars if isinstance(v, Literal))]
+    for eqn in equations(closed.jaxpr):
+        found += [var.val for var in eqn.invars if isinstance(var, Literal)]
+        found += _inner_constants(eqn)
+    return [const for const in found if isinstance(const, np.ndarray)]
 
-    def within(value: Any) -> Any:
+
+def detached(closed: Any) -> Any:
+    """The closed jaxpr with copies of its constants, where it had views of the caller's arrays."""
+    consts = [c if isinstance(c, jax.core.Tracer) else np.array(c) for c in closed.consts]
+    return _with_copies(closed, consts)
+
+
+def _with_copies(closed: Any, consts: list) -> Any:
+    def own(value: Any) -> Any:
         if type(value) is tuple:
-            return tuple(map(within, value))
-        return rewritten(value, rule) if hasattr(value, "eqns") else value
+            return tuple(map(own, value))
+        if _is_array_literal(value):
+            return Literal(value.val.copy(), value.aval)
+        if hasattr(value, "consts"):
+            copies = [c.copy() if isinstance(c, np.ndarray) else c for c in value.consts]
+            return _with_copies(value, copies)
+        return value
 
-    def replaced(eqn: JaxprEqn) -> JaxprEqn:
-        if function := rule(eqn):
-            (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in eqn.invars)).eqns
-            return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-        if not any(
-            rule(each) for jaxpr in jaxprs_in_params(eqn.params) for each in equations(jaxpr)
-        ):
-            return eqn
-        return eqn.replace(params={name: within(value) for name, value in eqn.params.items()})
+    def copied(eqn: JaxprEqn) -> JaxprEqn:
+        if any(map(_is_array_literal, eqn.invars)):
+            eqn = eqn.replace(invars=list(map(own, eqn.invars)))
+        # Most jitted functions are jax.numpy's own, whose derivatives JAX caches by identity.
+        if eqn.primitive.name in _CONTROL_FLOW or _inner_constants(eqn):
+            eqn = eqn.replace(params={name: own(value) for name, value in eqn.params.items()})
+        return eqn
 
-    if getattr(jaxpr, "jaxpr", jaxpr) is not jaxpr:  # it is closed over constants
-        return jaxpr.replace(jaxpr=rewritten(jaxpr.jaxpr, rule))
-    return jaxpr.replace(eqns=[replaced(eqn) for eqn in jaxpr.eqns])
+    eqns = list(map(copied, closed.eqns))
+    if not consts and all(map(operator.is_, eqns, closed.eqns)):
+        return closed
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns), consts=consts)
+
+
+def _is_array_literal(var: Any) -> bool:
+    return isinstance(var, Literal) and isinstance(var.val, np.ndarray)
+
+
+def _inner_constants(eqn: JaxprEqn) -> list:
+    return [const for value in eqn.params.values() for const in getattr(value, "consts", ())]
+
+
+# Whether it is the same computation
 
 
 def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
@@ -108,6 +118,24 @@ def digest(closed: Any) -> str:
     return hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", text).encode()).hexdigest()
 
 
+def _is_rule(key: str) -> bool:
+    """Custom derivatives are held as functions that are new with each trace."""
+    return key.endswith(("_thunk", "_fun", "bwd", "out_trees"))
+
+
+# Whether it is pointwise
+
+# These are judged by the equations inside them.
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat", *_CONTROL_FLOW}
+# These can move values along an axis and leave its length alone.
+_MIXING = (
+    *("cum", "sort", "rev", "conv_", "reduce_window"),
+    *("fft", "scatter", "pad", "iota", "random"),
+)
+# What these do with an axis cannot be seen.
+_OPAQUE = ("callback", "ffi", "custom_", "dynamic_update", "triangular", "tridiagonal", "top_k")
+
+
 def keeps_points_apart(jaxpr: Any, size: int) -> bool:
     """Whether no value ever passes along the axis of length ``size``, which no other axis has."""
     return all(_keeps_axis(eqn, size) for eqn in equations(getattr(jaxpr, "jaxpr", jaxpr)))
@@ -118,35 +146,6 @@ def is_elementwise(jaxpr: Any, size: int) -> bool:
     results = (var for eqn in equations(getattr(jaxpr, "jaxpr", jaxpr)) for var in eqn.outvars)
     shapes = {getattr(var.aval, "shape", ()) for var in results}
     return all(len(shape) == 1 for shape in shapes if size in shape)
-
-
-def degrees(jaxpr: Any, inputs: list[int]) -> list[int]:
-    """Each output's degree, given the inputs': 0 if constant, 1 if affine, and otherwise more."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
-
-    def degree(var: Any) -> int:
-        return 0 if isinstance(var, Literal) else known.get(var, 0)
-
-    for eqn in jaxpr.eqns:
-        name, operands = eqn.primitive.name, [degree(var) for var in eqn.invars]
-        if name == "jit":
-            known.update(zip(eqn.outvars, degrees(eqn.params["jaxpr"], operands), strict=True))
-            continue
-        to_float = name == "convert_element_type" and eqn.params["new_dtype"].kind in "fc"
-        if name in _REARRANGING or to_float or (name == "select_n" and not operands[0]):
-            result = max(operands)
-        elif name in ("mul", "dot_general") or (name == "div" and not operands[1]):
-            result = sum(operands)
-        else:
-            result = 2 * any(operands)
-        known.update(dict.fromkeys(eqn.outvars, result))
-    return [degree(var) for var in jaxpr.outvars]
-
-
-def _is_rule(key: str) -> bool:
-    """Custom derivatives are held as functions that are new with each trace."""
-    return key.endswith(("_thunk", "_fun", "bwd", "out_trees"))
 
 
 def _keeps_axis(eqn: JaxprEqn, size: int) -> bool:
@@ -168,68 +167,58 @@ def _keeps_axis(eqn: JaxprEqn, size: int) -> bool:
     return all(shape.count(size) == 1 for shape in outputs)
 
 
+# In which inputs it is affine
+
+# These are linear in all of their operands at once.
+_LINEAR = {
+    *("broadcast_in_dim", "concatenate", "stack", "unstack", "split", "slice", "squeeze"),
+    *("transpose", "reshape", "copy", "copy_p", "reduce_sum", "add", "add_any", "sub", "neg"),
+    *("real", "imag", "complex", "conj"),
+}
+
+
+def degrees(jaxpr: Any, inputs: list[int]) -> list[int]:
+    """Each output's degree, given the inputs': 0 if constant, 1 if affine, and otherwise more."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    known = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+
+    def degree(var: Any) -> int:
+        return 0 if isinstance(var, Literal) else known.get(var, 0)
+
+    for eqn in jaxpr.eqns:
+        name, operands = eqn.primitive.name, [degree(var) for var in eqn.invars]
+        if name == "jit":
+            known.update(zip(eqn.outvars, degrees(eqn.params["jaxpr"], operands), strict=True))
+            continue
+        to_float = name == "convert_element_type" and eqn.params["new_dtype"].kind in "fc"
+        if name in _LINEAR or to_float or (name == "select_n" and not operands[0]):
+            result = max(operands)
+        elif name in ("mul", "dot_general") or (name == "div" and not operands[1]):
+            result = sum(operands)
+        else:
+            result = 2 * any(operands)
+        known.update(dict.fromkeys(eqn.outvars, result))
+    return [degree(var) for var in jaxpr.outvars]
+
+
+# Whether it calls LAPACK
+
+_LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
+
+
+def calls_lapack(jaxpr: Any) -> bool:
+    """If so, a CPU must take its curves one at a time: ``for_each`` says why."""
+    return any(eqn.primitive.name in _LAPACK for eqn in equations(jaxpr))
+
+
 def for_each(function: Callable, *arrays: Any) -> Any:
-    """``vmap(function)(*arrays)``, but one at a time on a CPU."""
+    """``vmap(function)(*arrays)`` for a function that calls LAPACK: on a CPU, one at a time.
+
+    jaxlib splits a batched call over XLA's thread pool and waits for it from inside that pool. Once
+    as many calls are under way as there are threads, they all wait for ever.
+    """
     return jax.lax.platform_dependent(
         arrays,
         cpu=lambda arrays: jax.lax.map(lambda each: function(*each), arrays),
         default=lambda arrays: jax.vmap(function)(*arrays),
     )
-
-
-def calls_lapack(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name in _PRIMITIVES for eqn in equations(jaxpr))
-
-
-def quicker(eqn: JaxprEqn) -> Callable | None:
-    """What to put in the place of a real ``**`` or ``/``."""
-    name, types = eqn.primitive.name, [getattr(var.aval, "dtype", None) for var in eqn.invars]
-    if name == "div" and types[0] in (np.float32, np.float64):
-        return _quotient
-    if name != "pow" or any(kind != np.float64 for kind in types):
-        return None
-    base = eqn.invars[0]
-    if isinstance(base, Literal) and 0 < float(base.val) < np.inf and float(base.val) != 1:
-        return lambda _, exponent: jnp.exp(exponent * np.log(float(base.val)))
-    return _power
-
-
-@jax.custom_jvp
-def _power(base: Array, exponent: Array) -> Array:
-    size = jnp.exp(exponent * jnp.log(jnp.abs(base)))
-    whole, even = (jnp.round(value) == value for value in (exponent, exponent / 2))
-    value = jnp.where(base < 0, jnp.where(even, size, jnp.where(whole, -size, jnp.nan)), size)
-    return jnp.where((exponent == 0) | (base == 1), 1, value)
-
-
-def _power_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (base, exponent), (by_base, by_exponent) = primals, tangents
-    value = _power(base, exponent)
-    safe = jnp.where(base == 0, 1, base)
-    change = []
-    if not isinstance(by_base, SymbolicZero):
-        at_zero = jnp.where(exponent < 1, jnp.inf, exponent == 1)
-        change.append(by_base * jnp.where(base == 0, at_zero, exponent * value / safe))
-    if not isinstance(by_exponent, SymbolicZero):
-        change.append(by_exponent * value * jnp.where(base == 0, 0, jnp.log(jnp.abs(base))))
-    return value, sum(change[1:], change[0])
-
-
-_power.defjvp(_power_jvp, symbolic_zeros=True)
-
-
-@jax.custom_jvp
-def _quotient(above: Array, below: Array) -> Array:
-    return above / below
-
-
-def _quotient_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (above, below), (by_above, by_below) = primals, tangents
-    value = _quotient(above, below)
-    change = [] if isinstance(by_above, SymbolicZero) else [by_above]
-    if not isinstance(by_below, SymbolicZero):
-        change.append(-value * by_below)
-    return value, jnp.broadcast_to(sum(change[1:], change[0]) * (1 / below), value.shape)
-
-
-_quotient.defjvp(_quotient_jvp, symbolic_zeros=True)

@@ -24,7 +24,8 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
-from jaxfit._backend.jaxprs import equations, rewritten
+from jaxfit._backend.jaxprs import equations
+from jaxfit._backend.rewrites import rewritten
 
 # A routine cannot call XLA's run-time library (sort, scatter, dot, FFT, LAPACK, callbacks).
 _SELF_CONTAINED = frozenset(

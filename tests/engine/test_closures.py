@@ -4,7 +4,9 @@ import pickle
 import subprocess
 import sys
 from contextlib import nullcontext
-from functools import partial, wraps
+from functools import cache, partial, wraps
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,8 @@ from numpy.testing import assert_allclose
 
 import jaxfit
 from jaxfit.catalog.call import fit_to_file
+from jaxfit.batch.source import Source
+from jaxfit.models.base import as_model
 
 X = np.linspace(0.1, 5.9, 20)
 
@@ -54,6 +58,125 @@ def test_a_change_is_seen_in_float32_and_then_float64(template):
         assert_allclose(jaxfit.fit(model, X, 3 * shape(), dtype=dtype).params["a"], 3, rtol=rtol)
 
 
+class Pair(NamedTuple):
+    gain: float
+    bump: np.ndarray
+
+
+def in_globals(source, name, **known):
+    exec(source, scope := {"__name__": "script", "jax": jax, **known})
+    return scope[name]
+
+
+def in_module(bump):
+    module = ModuleType("templates")
+    module.bump = bump
+    return in_globals("f = lambda x, a: a * templates.bump", "f", templates=module)
+
+
+def in_instance(bump):
+    class Template:
+        def __init__(self):
+            self.inner = SimpleNamespace(bump=bump, outer=self)
+
+        def model(self, x, a):
+            return a * self.inner.outer.inner.bump
+
+    return Template().model
+
+
+def in_helper(bump):
+    helper = jax.jit(lambda a, index: a * bump * index.at[0].get())
+    return lambda x, a: helper(a, np.ones(1))
+
+
+METHODS = """
+class Template:
+    def __call__(self, x, a):
+        return a * self.shape()
+    def shape(self):
+        return bump
+"""
+CUSTOM = """
+f = jax.custom_jvp(lambda x, a: a * bump)
+f.defjvp(lambda primals, tangents: (f(*primals), tangents[1] * bump))
+g = lambda x, a: f(x, a)
+"""
+PLACES = {
+    "global": lambda b: in_globals("f = lambda x, a: [a * b for _ in 'a'][0]", "f", b=b),
+    "module": in_module,
+    "default": lambda b: lambda x, a, *, bump=b: a * bump,
+    "partial": lambda b: partial(lambda bump, x, a: a * bump, b),
+    "containers": lambda b: partial(lambda all, x, a: a * all["g"][0].bump, {"g": [Pair(1, b)]}),
+    "instance": in_instance,
+    "class": lambda b: type("T", (), {"bump": b, "__call__": lambda s, x, a: a * s.bump})(),
+    "method": lambda b: in_globals(METHODS, "Template", bump=b)(),
+    "jitted helper": in_helper,
+    "inner jit": lambda b: lambda x, a: jax.jit(lambda a: a * b)(a),
+    "transformed": lambda b: jax.checkpoint(lambda x, a: a * b),
+    "custom_jvp": lambda b: in_globals(CUSTOM, "g", bump=b),
+}
+
+
+def traced(model):
+    """The model as a fit traces it: its value and slope at a = 1, to be evaluated later."""
+    function, constants = Source(as_model(model), (), np.dtype(float)).for_length(len(X))
+    call = jax.vmap(function, (None, 0, None)) if function.pointwise else function
+
+    def value_and_slope():
+        with jax.enable_x64(True):
+            both = partial(jax.jvp, lambda a: call(constants, jnp.array(X.tolist()), [a]))
+            return np.array(both((jnp.float64(1),), (jnp.float64(1),)))
+
+    return value_and_slope
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_array_is_read_in_full_wherever_it_is_kept(place):
+    bump = np.exp(-X / 3) / 3
+    model = PLACES[place](bump)
+    earlier = traced(model)
+    users = jax.jit(lambda x, a: model(x, a))
+    assert_allclose(users(X, 1.0), bump, rtol=1e-6)
+    bump *= 2
+    assert_allclose(traced(model)(), [bump, bump], rtol=1e-15)
+    if place != "custom_jvp":  # JAX traces its rule only when it is first differentiated
+        assert_allclose(earlier(), [bump / 2, bump / 2], rtol=1e-15)
+
+
+@pytest.mark.parametrize("shape", [(), (20,)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_array_out_of_reach_is_read_in_full_or_refused(dtype, shape):
+    load = cache(lambda: np.full(shape, 1 / 3, dtype))
+
+    def model(x, a):
+        return a * x * load()
+
+    earlier = traced(model)
+    users = jax.jit(model)
+    assert_allclose(users(X, 1.0), X / 3, rtol=1e-6)
+    assert_allclose(earlier()[0], X * load(), rtol=1e-15)
+    if dtype == "float64":
+        with pytest.raises(RuntimeError, match=r"model model reads .* rounded to float32"):
+            jaxfit.fit(model, X, X)
+        model = lambda x, a: a * x * load().copy()  # noqa: E731
+    assert_allclose(traced(model)()[0], X * load(), rtol=1e-15)
+
+
+def test_a_model_that_assigns_a_global_is_traced_as_it_is():
+    source = "def f(x, a):\n global gain\n gain = 2\n return g(a) * bump\ng = lambda a: a * gain"
+    assert_allclose(traced(in_globals(source, "f", gain=1, bump=X / 3))()[0], 2 * X / 3)
+
+
+def test_a_guess_may_read_an_array_that_the_users_jit_has_rounded():
+    rates = np.array([1.0, 5.0])
+    guess = jax.jit(lambda x, y: {"rate": rates + 0 * y[0]})
+    guess(X, X)
+    rates[1] = 9.01
+    model = jaxfit.model(lambda x, rate: jnp.sin(rate * x), guess=guess)
+    assert_allclose(jaxfit.fit(model, X, np.sin(9 * X)).params["rate"], 9)
+
+
 def test_describing_a_model_for_a_file_does_not_round_its_fit(tmp_path):
     bump = np.exp(-X / 3) / 3
     table = pd.DataFrame({"id": 1, "x": X, "y": 3 * bump})
@@ -83,12 +206,12 @@ def test_residuals_may_close_over_their_data():
         assert_allclose(jaxfit.least_squares(residuals, [1.0]).x, 1 / 3, rtol=1e-12)
 
 
-def test_float32_constants_of_the_users_own_leave_jax_caches_alone(monkeypatch):
-    monkeypatch.delattr(jax, "clear_caches")
+def test_float32_constants_of_the_users_own_are_not_taken_for_rounded_ones():
     narrow = np.array([1, 0], np.float32)
+    helper = jax.jit(lambda x: jnp.polyval(jnp.array([1, 0], jnp.float32), x))
 
     def model(x, a):
-        return a * (jnp.polyval(narrow, x) + jnp.polyval(jnp.array([1, 0], jnp.float32), x))
+        return a * (jnp.polyval(narrow, x) + helper(x))
 
     assert_allclose(jaxfit.fit(model, X, 6 * X).params["a"], 3)
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxfit
 from benchmarks import workloads
 from jaxfit._backend import programs
-from jaxfit._backend.jaxprs import quicker, rewritten
+from jaxfit._backend.rewrites import quicker, rewritten
 from jaxfit._backend.routines import ROUTINE_OPTIONS, in_stages, once, routine, subroutine
 from tests.engine.common import scipy_fit, values
 
