@@ -28,7 +28,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit._backend.jaxprs import detached, numpy_constants
+from jaxfit._backend.jaxprs import numpy_constants
 
 _JITTED: Any = type(jax.jit(abs))  # a bound method or a decorator of one has the same attributes
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
@@ -45,14 +45,18 @@ class StaleArrayError(RuntimeError):
     """JAX would give a float64 trace an old 32-bit conversion of a NumPy array."""
 
 
-def trace(function: Callable, *args: Any) -> tuple[Any, Any]:
-    """The closed jaxpr, which has its own copies of the constants, and the output's shapes."""
+def trace(function: Callable, *args: Any, finish: Callable = lambda value: value) -> Any:
+    """The closed jaxpr of ``finish(function(*args))``.
+
+    Its constants are views of the user's arrays. To keep it, take ``jaxprs.detached`` of it.
+    """
     copier = _Copier()
-    closed, shapes = _make_jaxpr(copier.of_function(function), args)
+    closed = _make_jaxpr(copier.of_function(function), args, finish)
     foreign = [const for const in _narrow_constants(closed) if id(const.base) not in copier.views]
     if suspects := [const for const in foreign if id(const) not in _sound]:
-        _refuse_stale(suspects, function, args)
-    return detached(closed), shapes
+        with _second_opinion(True):
+            _refuse_stale(suspects, _make_jaxpr(Isolated(function), args, finish))
+    return closed
 
 
 def unjitted(function: Any) -> Callable:
@@ -71,19 +75,19 @@ class Isolated:
         return _Copier().of_function(self.function)(*args, **kwargs)
 
 
-def _make_jaxpr(function: Callable, args: tuple) -> tuple[Any, Any]:
+def _make_jaxpr(function: Callable, args: tuple, finish: Callable) -> Any:
     failures = []
 
     def finishing(*args: Any) -> Any:  # JAX never frees a trace that ends in an exception
         try:
-            return function(*args)
+            return finish(function(*args))
         except Exception as error:
             failures.append(error)
 
-    traced = jax.make_jaxpr(finishing, return_shape=True)(*args)
+    closed = jax.make_jaxpr(finishing)(*args)
     if failures:
         raise failures.pop()
-    return traced
+    return closed
 
 
 # A copy of a function that reads new views
@@ -277,11 +281,9 @@ def _narrow_constants(closed: Any) -> list[np.ndarray]:
     ]
 
 
-def _refuse_stale(suspects: list[np.ndarray], function: Callable, args: tuple) -> None:
-    """A constant that the function makes is new in each trace. One that comes back is a conversion
-    of a lasting array: a view of it if that has 32 bits itself, or else a rounded copy."""
-    with _second_opinion(True):
-        again, _ = _make_jaxpr(Isolated(function), args)
+def _refuse_stale(suspects: list[np.ndarray], again: Any) -> None:
+    """A constant that the function makes is new in each trace. One that is in ``again`` too is the
+    conversion of a lasting array: a view, if that has 32 bits itself, or else a rounded copy."""
     lasting = set(map(id, _narrow_constants(again)))
     for const in suspects:
         if id(const) in lasting and not _is_conversion(const, const.base):

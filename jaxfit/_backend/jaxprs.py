@@ -5,9 +5,8 @@ inputs is it affine? Where a primitive leaves doubt, the answer is the one that 
 """
 
 import hashlib
-import operator
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 _CONTROL_FLOW = {"while", "scan", "cond"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "remat", "remat2", *_CONTROL_FLOW}
 
 
 # What it holds
@@ -30,17 +30,27 @@ def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
 
 def numpy_constants(closed: Any) -> list[np.ndarray]:
     """The NumPy arrays in a closed jaxpr, at any depth. Those of no dimensions are literals."""
-    found = [*closed.consts, *(v.val for v in closed.jaxpr.outvars if isinstance(v, Literal))]
-    for eqn in equations(closed.jaxpr):
-        found += [var.val for var in eqn.invars if isinstance(var, Literal)]
-        found += _inner_constants(eqn)
-    return [const for const in found if isinstance(const, np.ndarray)]
+    jaxpr = getattr(closed, "jaxpr", closed)
+    atoms = [*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]
+    values = [*getattr(closed, "consts", ()), *(v.val for v in atoms if type(v) is Literal)]
+    found = [value for value in values if isinstance(value, np.ndarray)]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _CALLS:
+            params = (*eqn.params.values(), *eqn.params.get("branches", ()))
+            found += [
+                c for inner in params if hasattr(inner, "eqns") for c in numpy_constants(inner)
+            ]
+    return found
+
+
+def copies(consts: Sequence) -> list:
+    """Plain copies of a trace's constants, which may be views of arrays that will change."""
+    return [c if isinstance(c, jax.core.Tracer) else np.array(c) for c in consts]
 
 
 def detached(closed: Any) -> Any:
-    """The closed jaxpr with copies of its constants, where it had views of the caller's arrays."""
-    consts = [c if isinstance(c, jax.core.Tracer) else np.array(c) for c in closed.consts]
-    return _with_copies(closed, consts)
+    """The closed jaxpr with copies of all that it holds, in its equations and loops too."""
+    return _with_copies(closed, copies(closed.consts))
 
 
 def _with_copies(closed: Any, consts: list) -> Any:
@@ -50,30 +60,24 @@ def _with_copies(closed: Any, consts: list) -> Any:
         if _is_array_literal(value):
             return Literal(value.val.copy(), value.aval)
         if hasattr(value, "consts"):
-            copies = [c.copy() if isinstance(c, np.ndarray) else c for c in value.consts]
-            return _with_copies(value, copies)
+            inner = [c.copy() if isinstance(c, np.ndarray) else c for c in value.consts]
+            return _with_copies(value, inner)
         return value
 
     def copied(eqn: JaxprEqn) -> JaxprEqn:
         if any(map(_is_array_literal, eqn.invars)):
             eqn = eqn.replace(invars=list(map(own, eqn.invars)))
         # Most jitted functions are jax.numpy's own, whose derivatives JAX caches by identity.
-        if eqn.primitive.name in _CONTROL_FLOW or _inner_constants(eqn):
+        if eqn.primitive.name in _CONTROL_FLOW or getattr(eqn.params.get("jaxpr"), "consts", ()):
             eqn = eqn.replace(params={name: own(value) for name, value in eqn.params.items()})
         return eqn
 
-    eqns = list(map(copied, closed.eqns))
-    if not consts and all(map(operator.is_, eqns, closed.eqns)):
-        return closed
-    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=eqns), consts=consts)
+    jaxpr = closed.jaxpr.replace(eqns=list(map(copied, closed.eqns)))
+    return closed.replace(jaxpr=jaxpr, consts=consts)
 
 
 def _is_array_literal(var: Any) -> bool:
     return isinstance(var, Literal) and isinstance(var.val, np.ndarray)
-
-
-def _inner_constants(eqn: JaxprEqn) -> list:
-    return [const for value in eqn.params.values() for const in getattr(value, "consts", ())]
 
 
 # Whether it is the same computation
@@ -98,7 +102,7 @@ def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
             return signature(value, shapes), *consts
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
-        return (value if isinstance(value, Hashable) else repr(value)) if shapes else None
+        return (value if type(value).__hash__ else repr(value)) if shapes else None
 
     inputs = [(name(v), v.aval if shapes else None) for v in (*jaxpr.constvars, *jaxpr.invars)]
     steps = [
@@ -125,8 +129,6 @@ def _is_rule(key: str) -> bool:
 
 # Whether it is pointwise
 
-# These are judged by the equations inside them.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "checkpoint", "remat", *_CONTROL_FLOW}
 # These can move values along an axis and leave its length alone.
 _MIXING = (
     *("cum", "sort", "rev", "conv_", "reduce_window"),
@@ -153,7 +155,7 @@ def _keeps_axis(eqn: JaxprEqn, size: int) -> bool:
     if not any(size in shape for shape in (*inputs, *outputs)):
         return True
     name = eqn.primitive.name
-    if name in _CALLS:
+    if name in _CALLS:  # it is judged by the equations inside it
         return eqn.params.get("length") != size
     if name.startswith(_MIXING) or any(word in name for word in _OPAQUE):
         return False

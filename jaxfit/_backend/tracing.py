@@ -107,23 +107,47 @@ class Tracer:
         probe = self._attempt(_PROBES[:1])
         if probe is None:
             return None
-        traced = _of_one_point(_Probe(jaxprs.signature(probe), probe, self))
-        return (traced, list(probe.consts)) if traced else None
+        known = _known_of(jaxprs.signature(probe))
+        if "point" not in known:
+            known["point"] = self._of_one_point(probe)
+        return (known["point"], jaxprs.copies(probe.consts)) if known["point"] else None
 
     def whole(self, length: int) -> tuple[Traced, list]:
         """The model of a curve of this length, and its constants."""
-        closed = self._trace((length,))
-        return _as_traced(closed, pointwise=False), list(closed.consts)
+        return _as_traced(self._trace((length,)), pointwise=False)
 
     def fingerprint(self, propose: Callable) -> Hashable:
         """A value that changes with whatever a guess reads."""
         y, low = self._numbers(_PROBES[:1]), self._numbers((self.parameters,))
+        proposed: set[int] = set()  # which parameters it gives
+
+        def noted(starts: dict) -> dict:
+            proposed.update(starts)
+            return starts
+
         try:
             with explaining(f"The guess of {self.name}"):
-                closed, proposed = trace(propose, self._x(_PROBES[:1]), y, y, low)
+                closed = trace(propose, self._x(_PROBES[:1]), y, y, low, finish=noted)
         except _WRONG_LENGTH:
             return None  # the fit tells of any fault, at the curves' own length
-        return jaxprs.signature(closed), *proposed, *_contents(closed.consts)
+        return jaxprs.signature(closed), *sorted(proposed), *_contents(closed.consts)
+
+    def _of_one_point(self, probe: Any) -> Traced | None:
+        """The model of one point, if it is the same at each point of a curve of any length."""
+        if not jaxprs.keeps_points_apart(probe, _PROBES[0]):
+            return None
+        if any(_PROBES[0] in np.shape(const) for const in probe.consts):
+            return None
+        # A model that reads len(x) has other numbers in it at another length.
+        other = self._attempt(_PROBES[1:])
+        # XLA vectorises best with no axis of length one left over, so a bare point is preferred.
+        bare = jaxprs.is_elementwise(probe, _PROBES[0]) or self.trusted
+        single = (bare and self._attempt(())) or self._attempt((1,))
+        if not (other and single):
+            return None
+        same = jaxprs.signature(probe, shapes=False) == jaxprs.signature(other, shapes=False)
+        same &= _contents(probe.consts) == _contents(single.consts)
+        return _as_traced(single, pointwise=True)[0] if same else None
 
     def _attempt(self, points: tuple[int, ...]) -> Any:
         try:
@@ -133,10 +157,9 @@ class Tracer:
 
     def _trace(self, points: tuple[int, ...]) -> Any:
         """The closed jaxpr for x of shape ``points``. Its result has that shape and x's type."""
-        function, name, number = unjitted(self.function), self.name, self._numbers(())
+        name, number = self.name, self._numbers(())
 
-        def model(x: Any, *params: Array) -> Array:
-            y = function(x, *params)
+        def checked(y: Any) -> Array:
             if isinstance(y, tuple | list) or y is None or jnp.shape(y) not in ((), (1,), points):
                 shape = f"shape {jnp.shape(y)}" if hasattr(y, "shape") else type(y).__name__
                 raise ValueError(
@@ -150,7 +173,8 @@ class Tracer:
             return jnp.broadcast_to(jnp.squeeze(y), points).astype(number.dtype)
 
         with explaining(f"The model {name}"):
-            return trace(model, self._x(points), *[number] * self.parameters)[0]
+            params = [number] * self.parameters
+            return trace(unjitted(self.function), self._x(points), *params, finish=checked)
 
     def _x(self, points: tuple[int, ...]) -> Any:
         return jax.tree.map(lambda one: _struct((*points, *one.shape), one.dtype), self.point)
@@ -162,38 +186,23 @@ class Tracer:
 _struct = lru_cache(maxsize=256)(jax.ShapeDtypeStruct)  # one takes as long to make as an equation
 
 
-@dataclass(frozen=True)
-class _Probe:
-    """A model's trace at the first of the probe lengths. Its signature alone is a cache's key."""
-
-    signature: Hashable
-    closed: Any = field(compare=False)
-    tracer: Tracer = field(compare=False)
-
-
 @lru_cache(maxsize=256)
-def _of_one_point(probe: _Probe) -> Traced | None:
-    """The model of one point, if it is the same at each point of a curve of any length."""
-    if not jaxprs.keeps_points_apart(probe.closed, _PROBES[0]):
-        return None
-    if any(_PROBES[0] in np.shape(const) for const in probe.closed.consts):
-        return None
-    # A model that reads len(x) has other numbers in it at another length.
-    other = probe.tracer._attempt(_PROBES[1:])
-    # XLA vectorises best with no axis of length one left over, so a bare point is preferred.
-    bare = jaxprs.is_elementwise(probe.closed, _PROBES[0]) or probe.tracer.trusted
-    single = (bare and probe.tracer._attempt(())) or probe.tracer._attempt((1,))
-    if not (other and single):
-        return None
-    same = jaxprs.signature(probe.closed, shapes=False) == jaxprs.signature(other, shapes=False)
-    same &= _contents(probe.closed.consts) == _contents(single.consts)
-    return _as_traced(single, pointwise=True) if same else None
+def _known_of(signature: Hashable) -> dict[str, Traced | None]:
+    """What has been found of the models with this trace, so that a second fit traces only once."""
+    return {}
 
 
-def _as_traced(closed: Any, pointwise: bool) -> Traced:
-    signature = jaxprs.signature(closed)
-    calls_lapack = jaxprs.calls_lapack(closed.jaxpr)
-    return Traced(signature, pointwise, closed.jaxpr, hash(signature), calls_lapack)
+def _as_traced(closed: Any, pointwise: bool) -> tuple[Traced, list]:
+    closed = jaxprs.detached(closed)
+    signature, calls_lapack = jaxprs.signature(closed), jaxprs.calls_lapack(closed.jaxpr)
+    traced = Traced(signature, pointwise, closed.jaxpr, hash(signature), calls_lapack)
+    return traced, list(closed.consts)
+
+
+def output_size(function: Callable, *args: Any) -> int:
+    """How many values a function gives, which returns one array."""
+    (output,) = trace(function, *args).out_avals
+    return output.size
 
 
 def model_digest(function: Callable, predictors: int, parameters: int) -> str | None:
@@ -206,7 +215,7 @@ def model_digest(function: Callable, predictors: int, parameters: int) -> str | 
     arguments = (x,) * predictors if predictors > 1 else x, *[number] * parameters
     try:
         with jax_settings(True), explaining("The model"):
-            closed, _ = trace(unjitted(function), *arguments)
+            closed = trace(unjitted(function), *arguments)
     except _WRONG_LENGTH:
         return None
     return jaxprs.digest(closed)

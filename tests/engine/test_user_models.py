@@ -11,6 +11,7 @@ from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 
 import jaxfit
+from jaxfit._backend.tracing import model_digest
 from jaxfit.batch.source import Source
 from jaxfit.models.base import as_model
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
@@ -76,6 +77,29 @@ def test_a_changed_closure_gives_the_new_answer(compilations):
 )
 def test_pointwise_models_are_told_from_the_others(model, pointwise):
     assert Source(as_model(model), (), np.dtype(float)).pointwise == pointwise
+
+
+@pytest.mark.parametrize(
+    ("model", "line"),
+    [
+        (lambda x, a, b: jnp.exp(a) * (x - b) / b, True),
+        (lambda x, a, b: a + b * x * x, False),
+        (lambda x, a, b: jnp.where(x > a, x, b), False),
+    ],
+)
+def test_a_line_in_x_is_recognised(model, line):
+    function, _ = Source(as_model(model), (), np.dtype(float)).for_length(1)
+    assert function.is_linear_in_x(2) == line
+
+
+def test_a_models_digest_follows_what_it_reads():
+    def digest(table, gain=1.0):
+        helper = jax.jit(lambda x: jnp.interp(x, TEMPLATE, table) * gain)
+        return model_digest(lambda x, a: a * jax.nn.relu(helper(x)), 1, 1)
+
+    assert digest(TEMPLATE) == digest(TEMPLATE.copy())
+    assert len({digest(TEMPLATE), digest(TEMPLATE + 1e-12), digest(TEMPLATE, 2.0)}) == 3
+    assert model_digest(lambda x, a: a * x + TEMPLATE, 1, 1) is None
 
 
 def test_a_model_that_is_not_pointwise_sees_its_own_points_alone():
@@ -184,6 +208,7 @@ def test_a_fit_under_jit_is_pointed_to_solve():
         (lambda x, a: x if a > 0 else -x, "jnp.where"),
         (lambda x, a: a if x > 0 else -a, "jnp.where"),
         (lambda x, a: a * x[x > 0], "jnp.where"),
+        (lambda x, a: x.__setitem__(0, a), "assigns by index"),
         (lambda x, a: a * x[1:], "one value for each point"),
         (lambda x, a: odeint(lambda y, t: -y, a, x), "only in reverse mode"),
         (lambda x: x, "no parameters"),
