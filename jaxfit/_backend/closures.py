@@ -15,11 +15,10 @@ import operator
 import sys
 import sysconfig
 from abc import ABC, ABCMeta
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 from weakref import WeakValueDictionary
@@ -127,7 +126,7 @@ class _Copier:
         return self._seen[key][1]
 
     def _by_type(self, value: Any, names: tuple[str, ...]) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is FunctionType:
             return self._function(value)
         if issubclass(kind, np.ndarray):
@@ -211,6 +210,7 @@ class _Copier:
 def _as_if_jitted(function: Callable) -> Callable:
     """Stands in for a jitted helper: as under ``jit``, NumPy arguments arrive as JAX's arrays."""
 
+    @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = jax.tree.map(
             lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, (args, kwargs)
@@ -221,14 +221,14 @@ def _as_if_jitted(function: Callable) -> Callable:
 
 
 def _class_attributes(instance: Any) -> dict:
-    """The methods and values that an instance has from the user's classes, if a subclass can
-    replace them: one would not be a pytree."""
+    """The methods and values that an instance has from the user's classes, for a subclass to
+    replace. A pytree has none, since its subclass would not be one."""
     classes = type(instance).__mro__
     if classes[0].__module__.partition(".")[0] in ("jaxfit", "jax", "types"):
         return {}
     if not jax.tree_util.all_leaves([instance]):
         return {}
-    found = ChainMap(*map(vars, classes[:-1]))  # type: ignore[arg-type]
+    found = {name: value for each in classes[-2::-1] for name, value in vars(each).items()}
     return {name: found[name] for name in found if name == "__call__" or name[:2] != "__"}
 
 

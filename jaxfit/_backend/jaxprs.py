@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 _CONTROL_FLOW = {"while", "scan", "cond"}
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "remat", "remat2", *_CONTROL_FLOW}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "remat2", *_CONTROL_FLOW}
 
 
 # What it holds
@@ -102,7 +102,7 @@ def signature(jaxpr: Any, shapes: bool = True) -> Hashable:
             return signature(value, shapes), *consts
         if isinstance(value, tuple | list):
             return tuple(map(describe, value))
-        return (value if type(value).__hash__ else repr(value)) if shapes else None
+        return (repr(value) if type(value).__hash__ is None else value) if shapes else None
 
     inputs = [(name(v), v.aval if shapes else None) for v in (*jaxpr.constvars, *jaxpr.invars)]
     steps = [

@@ -97,8 +97,8 @@ def test_a_models_digest_follows_what_it_reads():
         helper = jax.jit(lambda x: jnp.interp(x, TEMPLATE, table) * gain)
         return model_digest(lambda x, a: a * jax.nn.relu(helper(x)), 1, 1)
 
-    assert digest(TEMPLATE) == digest(TEMPLATE.copy())
-    assert len({digest(TEMPLATE), digest(TEMPLATE + 1e-12), digest(TEMPLATE, 2.0)}) == 3
+    assert digest(2 * TEMPLATE) == digest(2 * TEMPLATE)
+    assert len({digest(-TEMPLATE), digest(1e-12 - TEMPLATE), digest(-TEMPLATE, 2.0)}) == 3
     assert model_digest(lambda x, a: a * x + TEMPLATE, 1, 1) is None
 
 
