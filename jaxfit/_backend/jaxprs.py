@@ -6,7 +6,7 @@ inputs is it affine? Where a primitive leaves doubt, the answer is the one that 
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -209,18 +209,5 @@ _LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_so
 
 
 def calls_lapack(jaxpr: Any) -> bool:
-    """If so, a CPU must take its curves one at a time: ``for_each`` says why."""
+    """If so, a CPU must take its curves one at a time: ``routines.for_each`` says why."""
     return any(eqn.primitive.name in _LAPACK for eqn in equations(jaxpr))
-
-
-def for_each(function: Callable, *arrays: Any) -> Any:
-    """``vmap(function)(*arrays)`` for a function that calls LAPACK: on a CPU, one at a time.
-
-    jaxlib splits a batched call over XLA's thread pool and waits for it from inside that pool. Once
-    as many calls are under way as there are threads, they all wait for ever.
-    """
-    return jax.lax.platform_dependent(
-        arrays,
-        cpu=lambda arrays: jax.lax.map(lambda each: function(*each), arrays),
-        default=lambda arrays: jax.vmap(function)(*arrays),
-    )

@@ -166,6 +166,19 @@ def in_stages(eqn: JaxprEqn, store: Callable[[Array], Array]) -> Callable | None
     return position if name.startswith("arg") else staged
 
 
+def for_each(function: Callable, *arrays: Any) -> Any:
+    """``vmap(function)(*arrays)`` for a function that calls LAPACK: on a CPU, one at a time.
+
+    jaxlib splits a batched call over XLA's thread pool and waits for it from inside that pool. Once
+    as many calls are under way as there are threads, they all wait for ever.
+    """
+    return lax.platform_dependent(
+        arrays,
+        cpu=lambda arrays: lax.map(lambda each: function(*each), arrays),
+        default=lambda arrays: jax.vmap(function)(*arrays),
+    )
+
+
 def stack(rows: Sequence[Array]) -> Array:
     """``jnp.stack``, on a CPU as plain copies: fused with other work, it stops that vectorising."""
     if on_accelerator():

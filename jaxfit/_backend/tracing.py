@@ -9,7 +9,7 @@ which the rest of jaxfit asks its questions. A function that cannot be traced ge
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,7 @@ from jax import Array, errors
 from jaxfit._backend import jaxprs
 from jaxfit._backend.closures import StaleArrayError, trace, unjitted
 from jaxfit._backend.devices import jax_settings
-from jaxfit._backend.rewrites import misrounded, quicker, rewritten, rounding_error
+from jaxfit._backend.rewrites import misrounded, quicker, rewritten
 
 _PROBES = 7919, 7927  # curve lengths that no axis of a model's own arrays is likely to have
 _WRONG_LENGTH = TypeError, ValueError, IndexError, AssertionError  # how a function refuses one
@@ -279,23 +279,3 @@ def explaining(subject: str) -> Iterator[None]:
         if found:
             raise TypeError(f"{subject} {found[0].text}") from error
         raise
-
-
-def widens(function: Traced) -> bool:
-    return function.widens_float32()
-
-
-@partial(jax.jit, static_argnums=0)
-def rounding_sensitivity(
-    function: Traced, constants: list, x: Any, params: Array, rounded: Array
-) -> tuple[Array, Array, Array]:
-    """The model's values, their change under rounding, and their Jacobian."""
-
-    def evaluate(params: Array, model: Traced = function) -> Array:
-        call = jax.vmap(model, (None, 0, None)) if model.pointwise else model
-        return call(constants, x, list(params))
-
-    errors = jnp.where(rounded, rounding_error(params.astype(jnp.float32)), 0)
-    value = evaluate(params)
-    moved = evaluate(params + errors, function.with_rounding_errors())
-    return value, moved - value, jax.jacfwd(evaluate)(params)

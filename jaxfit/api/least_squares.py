@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._backend import tracing
 from jaxfit._backend.programs import Demands, Function
 from jaxfit._backend.sums import Tiling
-from jaxfit._backend.tracing import explaining
+from jaxfit._backend.tracing import explaining, output_size, unjitted
 from jaxfit.api.constraints import check_parameter_count
 from jaxfit.api.request import make_job
 from jaxfit.batch.job import Job, demands_of
@@ -239,7 +238,7 @@ class Residuals:
             raise ValueError(f"The batched arguments and x0 differ in length: {sorted(sizes)}.")
 
         def flat(params: Array, *args: Any) -> Array:
-            found = jnp.asarray(tracing.unjitted(fun)(params, *args, **kwargs))
+            found = jnp.asarray(unjitted(fun)(params, *args, **kwargs))
             if found.ndim > 1:
                 raise ValueError(f"fun must return a 1-D array, but its shape is {found.shape}.")
             return jnp.atleast_1d(found)
@@ -251,8 +250,8 @@ class Residuals:
             for i, a in varying.items()
         }
         with jax.enable_x64(True), explaining(f"The function {name}"):
-            _, shape = tracing.trace(self._call, jax.ShapeDtypeStruct(start.shape[-1:], float), one)
-        return replace(self, size=shape.size)
+            size = output_size(self._call, jax.ShapeDtypeStruct(start.shape[-1:], float), one)
+        return replace(self, size=size)
 
     @property
     def packed(self) -> bool:

@@ -5,11 +5,17 @@ but moves a Julian date by hours. So wherever the model widens a float32 value, 
 its rounding error, to see how far the fitted parameters would follow.
 """
 
+from functools import partial
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxfit._backend.devices import jax_settings
-from jaxfit._backend.tracing import rounding_sensitivity, widens
+from jaxfit._backend.rewrites import rounding_error
+from jaxfit._backend.tracing import Traced
 from jaxfit.batch.job import Job
 from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
@@ -26,7 +32,7 @@ def check_rounding(job: Job, solution: Solution, start: np.ndarray) -> None:
     narrow = [name for name, v in fixed if isinstance(v, jax.Array) and v.dtype == np.float32]
     if not source.x64 or (model.built_in and not narrow):
         return
-    if source.pointwise and not (narrow or widens(source.for_length(1)[0])):
+    if source.pointwise and not (narrow or source.for_length(1)[0].widens_float32()):
         return
     fitted = np.flatnonzero(solution.status == Status.CONVERGED)
     for curve in np.unique(_spread(fitted, _CURVES)):
@@ -43,17 +49,21 @@ def check_rounding(job: Job, solution: Solution, start: np.ndarray) -> None:
 def _worst_shift(
     job: Job, solution: Solution, curve: int, values: np.ndarray, narrow: list[str]
 ) -> tuple[str, float] | None:
-    """The parameter that rounding moves by the most standard errors, if that is more than one."""
+    """The parameter that rounding moves by the most standard errors, if that is more than one.
+
+    If rounding changes the model's values by δf, the fit moves by the least-squares solution of
+    J δθ = δf, with both sides divided by sigma.
+    """
     one = job.curves.take(np.array(curve))
     points = np.flatnonzero(one.present())
     function, constants = job.source.for_length(len(points))
-    if not (narrow or widens(function)):
+    if not (narrow or function.widens_float32()):
         return None
     points = _spread(points, _POINTS) if function.pointwise else points
     columns = jax.tree.map(lambda column: column[points].astype(float), one.flat())
     rounded = np.isin(job.source.model.names, narrow)
     with jax_settings(True):
-        found = rounding_sensitivity(function, constants, columns["x"], values, rounded)
+        found = _sensitivity(function, constants, columns["x"], values, rounded)
     value, change, slopes = map(np.nan_to_num, found)
     if _rms(change) <= _HARMLESS * (value.std() or _rms(value)):
         return None
@@ -70,6 +80,25 @@ def _worst_shift(
     if errors.max(initial=0) <= max(1, 0 if job.noise.absolute else _CHANCE * seen):
         return None
     return job.names[job.parameters.free[own[errors.argmax()]]], errors.max()
+
+
+@partial(jax.jit, static_argnums=0)
+def _sensitivity(
+    function: Traced, constants: list, x: Any, params: Array, rounded: Array
+) -> tuple[Array, Array, Array]:
+    """The model's values f ``(N,)``, their change δf under rounding, and J ``(N, P)``.
+
+    ``rounded`` ``(P,)`` marks the parameters that were fixed at float32 values.
+    """
+
+    def evaluate(params: Array, model: Traced = function) -> Array:
+        call = jax.vmap(model, (None, 0, None)) if model.pointwise else model
+        return call(constants, x, list(params))
+
+    errors = jnp.where(rounded, rounding_error(params.astype(jnp.float32)), 0)
+    value = evaluate(params)
+    moved = evaluate(params + errors, function.with_rounding_errors())
+    return value, moved - value, jax.jacfwd(evaluate)(params)
 
 
 def _spread(index: np.ndarray, count: int) -> np.ndarray:

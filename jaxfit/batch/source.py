@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit._backend.closures import Isolated
 from jaxfit._backend.devices import jax_settings
 from jaxfit._backend.tracing import Traced, Tracer, same_trace
 from jaxfit.models.base import Model, Outdated
@@ -35,6 +36,7 @@ class Source:
         return source_for, (model, self.point, self.dtype)
 
     def _unchanged(self) -> bool:
+        """Whether the model would still be traced as it was."""
         try:
             now = Source(self.model, self.point, self.dtype)
             lengths = [1] if self.pointwise else self._whole
@@ -44,6 +46,7 @@ class Source:
 
     @property
     def pointwise(self) -> bool:
+        """Whether each point's value depends on that point's x alone."""
         return self._point is not None
 
     @cached_property
@@ -53,11 +56,14 @@ class Source:
 
     @cached_property
     def guess(self) -> Guess | None:
+        """The model's guess. A user's is another one whenever what it reads has changed."""
         guess = self.model.starter()
         if guess is None or not self.model.users_guess:
             return guess
         with jax_settings(self.x64):
-            return self.model.starter(self._tracer.fingerprint(guess.propose))
+            fingerprint = self._tracer.fingerprint(guess.propose)
+        guess = self.model.starter(fingerprint)
+        return guess and guess._replace(propose=Isolated(guess.propose))
 
     def for_length(self, length: int) -> tuple[Traced, list]:
         """The function for curves of this length, and its constants."""
@@ -78,4 +84,5 @@ def source_for(model: Model, point: Any, dtype: np.dtype) -> Source:
 
 @lru_cache(maxsize=256)
 def _unchanging(model: Model, several: bool, point: tuple, dtype: np.dtype) -> Source:
+    """A built-in model reads nothing that can change, so it is traced only once."""
     return Source(model, list(point) if several else point, dtype)

@@ -15,7 +15,7 @@ from numpyro.infer.hmc import hmc
 from numpyro.infer.hmc_util import dual_averaging
 from numpyro.infer.util import ParamInfo
 
-from jaxfit._backend import jaxprs
+from jaxfit._backend.routines import for_each
 from jaxfit._backend.sums import add_up
 from jaxfit.mixture.sampler import Draws, Effort, Sampler
 from jaxfit.mixture.target import Frame, Lane, Target
@@ -189,7 +189,7 @@ def _reframe(target: Target, path: Array, length: Array, tuning: _Tuning) -> _Tu
     # Few draws leave spurious correlations, and a stuck chain leaves no spread at all.
     identity = jnp.eye(covariance.shape[-1])
     doubt = 2 * len(identity) / (count + 2 * len(identity))
-    change = jaxprs.for_each(
+    change = for_each(
         jnp.linalg.cholesky, (1 - doubt) * covariance + doubt * (covariance + 0.1) * identity
     )
     change = jnp.where(jnp.isfinite(change).all((1, 2), keepdims=True), change, identity)

@@ -17,8 +17,8 @@ from jax.scipy.linalg import block_diag, solve_triangular
 from numpyro.handlers import block
 from numpyro.infer.util import log_density
 
-from jaxfit._backend import jaxprs
 from jaxfit._backend.programs import Function
+from jaxfit._backend.routines import for_each
 from jaxfit._backend.sums import Tiling, add_up
 from jaxfit.mixture.coordinates import bounded, from_parameters, to_parameters, unbounded
 from jaxfit.mixture.density import Curve, Density, Structure, point_weight
@@ -134,7 +134,7 @@ class Target:
         """The frame that the curvature at the best start gives."""
         rows = jax.vmap(self._curvature_rows)(self.curves)
         # QR does not square the condition number. Reversing the columns makes R⁻¹ lower-triangular.
-        root = jaxprs.for_each(lambda a: jnp.linalg.qr(a[:, ::-1], mode="r")[::-1, ::-1], rows)
+        root = for_each(lambda a: jnp.linalg.qr(a[:, ::-1], mode="r")[::-1, ::-1], rows)
         identity = jnp.broadcast_to(jnp.eye(root.shape[-1]), root.shape)
         linear = np.isin(np.arange(root.shape[-1]), self.density.structure.linear)
         root = jnp.where(linear[:, None], identity, root)  # these are in units of their errors
@@ -193,4 +193,4 @@ class Target:
 
 
 def _solve_lower(matrices: Array, sides: Array) -> Array:
-    return jaxprs.for_each(lambda a, b: solve_triangular(a, b, lower=True), matrices, sides)
+    return for_each(lambda a, b: solve_triangular(a, b, lower=True), matrices, sides)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit._backend.jaxprs import for_each
+from jaxfit._backend.routines import for_each
 from jaxfit.data.curves import Curves
 from jaxfit.noise.base import Noise, Prediction, Sample
 from jaxfit.solver.objective import LeastSquares, Predict, Terms

@@ -16,8 +16,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxfit
-from jaxfit.catalog.call import fit_to_file
 from jaxfit.batch.source import Source
+from jaxfit.catalog.call import fit_to_file
 from jaxfit.models.base import as_model
 
 X = np.linspace(0.1, 5.9, 20)

@@ -212,7 +212,7 @@ def test_a_fit_under_jit_is_pointed_to_solve():
         (lambda x, a: a * x[1:], "one value for each point"),
         (lambda x, a: odeint(lambda y, t: -y, a, x), "only in reverse mode"),
         (lambda x: x, "no parameters"),
-        ("hill", "must be a function"),
+        (42, "must be a function"),
     ],
 )
 def test_a_model_that_jax_cannot_trace_is_told_what_to_change(model, words):
