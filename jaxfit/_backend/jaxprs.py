@@ -68,7 +68,8 @@ def _with_copies(closed: Any, consts: list) -> Any:
         if any(map(_is_array_literal, eqn.invars)):
             eqn = eqn.replace(invars=list(map(own, eqn.invars)))
         # Most jitted functions are jax.numpy's own, whose derivatives JAX caches by identity.
-        if eqn.primitive.name in _CONTROL_FLOW or getattr(eqn.params.get("jaxpr"), "consts", ()):
+        holds_arrays = getattr(eqn.params.get("jaxpr"), "consts", None)
+        if holds_arrays or eqn.primitive.name in _CONTROL_FLOW:
             eqn = eqn.replace(params={name: own(value) for name, value in eqn.params.items()})
         return eqn
 
