@@ -175,15 +175,16 @@ def formula_model(text: str, predictors: tuple[str, ...] = ()) -> Model:
     """
     parser = Parser(text, reserved=predictors)
     declared = parser.take_left_side()
+    given = predictors if {*declared} <= {*predictors} else declared  # columns keep their order
     expression, names = parser.expression(), parser.names()
-    columns = _find_predictors(names, declared or predictors)
+    columns = _find_predictors(names, given)
     parameters = tuple(name for name in names if name not in columns)
     compared = {step.name for step in expression.steps if isinstance(step, Match)}
     for name in parameters:
         if name == "x" or name in compared or not name.isidentifier():
-            known = ", ".join(declared or predictors) or "x"
+            known = ", ".join(given) or "x"
             raise parser.mistake(names[name], f"this is not one of the predictors ({known}).")
-    for column, name in enumerate(declared or predictors or "x"):
+    for column, name in enumerate(given or "x"):
         if column not in columns.values():
             raise _unused_predictor(parser, name, parameters)
     if not parameters:
@@ -407,7 +408,8 @@ class Parser:
 
     def _token(self, offset: int) -> Token:
         """The token at this place in the pattern."""
-        return [*self.tokens, self._end][bisect_right(self._starts, offset) - 1]
+        index = bisect_right(self._starts, offset) - 1
+        return self.tokens[index] if index < len(self.tokens) else self._end
 
     def _expand(self, node: Any) -> list[Any]:
         """A node's steps in order, with its children still to be expanded."""
@@ -447,10 +449,11 @@ class Parser:
                 called = self._function(self._token(function.col_offset), len(arguments))
                 return [*arguments, Operation(called, len(arguments))]
             case ast.Tuple(values):
-                after = self._starts[: len(self.tokens)]
-                commas = (self._token(k) for k in after if k >= (values[0].end_col_offset or 0))
+                after = (
+                    self._token(k) for k in self._starts if k >= (values[0].end_col_offset or 0)
+                )
                 raise self.mistake(
-                    next(token for token in commas if token.pattern == ","),
+                    next(token for token in after if token.pattern == ","),
                     "a comma may only part a function's arguments. Write decimals with a point.",
                 )
         raise self.mistake(self._token(node.col_offset), "this cannot be read.")

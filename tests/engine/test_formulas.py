@@ -10,6 +10,7 @@ from scipy import special
 
 import jaxfit
 from jaxfit import models
+from jaxfit.batch.source import Source
 from jaxfit.models.base import as_model
 from jaxfit.models.formula import FUNCTIONS, formula_model
 from jaxfit.models.ties import tie
@@ -107,12 +108,25 @@ def test_what_is_no_model_is_refused(text, message):
         as_model(text)
 
 
+def test_any_text_is_a_model_or_a_clear_error():
+    words = "x x a a b 2 .5 + - * * / ^ ( ) ( ) , < == = if else not and in 'g' exp max e ² ` :"
+    random, accepted = np.random.default_rng(0), 0
+    for _ in range(4000):
+        text = "a * x " + " ".join(random.choice(words.split(), random.integers(1, 7)))
+        try:
+            accepted += "a" in as_model(text).names
+        except ValueError as error:
+            assert "formula" in str(error)
+    assert accepted > 20
+
+
 def test_predictors_have_their_columns_names():
     for text, columns in [
         ("a * x1 + b * x2^2", ()),
         ("a * x[0] + b * x[1]^2", ()),
         ("f(x, y) = a * x + b * y^2", ()),
         ("a * `Dose (nM)` + b * pi^2", ("Dose (nM)", "pi")),
+        ("f(i, s) = a * s + b * i^2", ("s", "i")),
         ("a * lc.mjd + b * Time^2", ("lc.mjd", "lc.time")),
     ]:
         assert_allclose(formula_model(text, columns)((X, X + 1), A, B), A * X + B * (X + 1) ** 2)
@@ -130,6 +144,12 @@ def test_a_predictor_may_be_compared_with_text():
     assert_allclose(model((X, ["g", "r", "i"]), A, B), [A + 1, B * X[1], 1])
     with pytest.raises(TypeError, match="holds numbers"):
         model((X, X), A, B)
+
+
+def test_formulas_that_compute_the_same_share_their_programs():
+    texts = "a * x^2", "f(t) = height * t**2", "a * x^3"
+    first, same, other = (Source(as_model(t), (), np.dtype(float)).for_length(1)[0] for t in texts)
+    assert first == same != other
 
 
 def test_a_formula_is_fitted():
