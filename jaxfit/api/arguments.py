@@ -59,6 +59,7 @@ def read_columns(
         parts, categories = _encoded(
             model, [labels.per_point("x", part) for part in x], several=True
         )
+        names = getattr(x, "columns", ())
         x, x_units = _read_several(model, parts)
     elif design:
         x, x_units = read_design("design", labels.per_point("design", x, "design"), names)

@@ -22,6 +22,7 @@ from jaxfit.catalog.sources import Files
 from jaxfit.catalog.writers import whole_file
 from jaxfit.data.categories import with_categories
 from jaxfit.models.base import as_model
+from jaxfit.models.ties import tie
 from jaxfit.parameters import Prior
 
 _MANIFEST = "run.json"
@@ -146,11 +147,11 @@ def fingerprint(
 def _model_digest(table_fit: TableFit) -> str:
     model = as_model(table_fit.model, table_fit.options.get("p0"))
     facts: list[Any] = [model.name, model.names, dict(model.defaults), dict(model.bounds)]
+    for function in () if model.built_in else (model.function, model.guess):
+        with suppress(OSError, TypeError):  # not every callable has a source
+            facts.append(inspect.getsource(function))  # type: ignore[arg-type]
+    model, selection = tie(model, table_fit.options.get("tied", {})), table_fit.selection
     if not model.built_in:
-        for function in (model.function, model.guess):
-            with suppress(OSError, TypeError):  # not every callable has a source
-                facts.append(inspect.getsource(function))  # type: ignore[arg-type]
-        selection = table_fit.selection
         function = with_categories(model, selection.categorical).function
         facts.append(model_digest(function, len(selection.x), len(model.names)))
     return _digest(_ADDRESS.sub("", repr(facts)).encode())
@@ -182,19 +183,7 @@ def _as_json(value: Any) -> Any:
             return _as_json(array.tolist())
         data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
         return f"array of shape {array.shape}, {_digest(data)}"
-    text = _ADDRESS.sub("", repr(value))
-    return (
-        f"{text}, {_tie_digest(value)}" if callable(value) and not isinstance(value, type) else text
-    )
-
-
-def _tie_digest(tie: Callable) -> str | None:
-    """A hash of what a function of some parameters computes."""
-    asked = inspect.signature(tie).parameters.values()
-    names = [each.name for each in asked if each.default is each.empty]
-    return model_digest(
-        lambda _, *values: tie(**dict(zip(names, values, strict=True))), 1, len(names)
-    )
+    return _ADDRESS.sub("", repr(value))
 
 
 def _digest(data: bytes) -> str:

@@ -90,23 +90,21 @@ class TableFit:
             is_limit = np.any([columns[role] for role in self.selection.limits], axis=0)
             points |= self._of_limits(columns, is_limit)
         if self.from_mag is not None:
-            points |= _flux(
-                points["y"], points.get("sigma", self.options.get("sigma")), self.from_mag
-            )
+            sigma = points.get("sigma", self.options.get("sigma"))
+            points |= _flux(points["y"], sigma, self.from_mag)
         if self.selection.limits:
             points |= _completed_limits(points, is_limit, curves)
         if "keep" in columns:
             points["where"] = columns["keep"]
-        x = tuple(curves[f"x{i}"] for i in range(max(len(self.selection.x), 1)))
+        x = _NamedPredictors(curves[f"x{i}"] for i in range(max(len(self.selection.x), 1)))
+        x.columns = self.selection.x
         data = {role: Ragged(values, curves.offsets) for role, values in points.items()}
         return data | {"x": x if len(x) > 1 else x[0]}
 
     def fit(self, curves: CurveBatch) -> Any:
         """The result, or the posterior, of one batch, with its keys."""
-        options = _map_per_curve(partial(self._for_batch, curves), self.options)
-        options = {name: v for name, v in options.items() if name not in OF_LIMITS} | self.data(
-            curves
-        )
+        options = {name: value for name, value in self.options.items() if name not in OF_LIMITS}
+        options = _map_per_curve(partial(self._for_batch, curves), options) | self.data(curves)
         options["y"] = self._without_unkeyed(curves, options["y"])
         if self.selection.share_within and curves.keys:
             within = [curves.keys[name] for name in self.selection.share_within]
@@ -155,9 +153,7 @@ class TableFit:
         for name in self.selection.by or labels[:1]:
             if not (empty := _is_empty(keys[name])).any():
                 continue
-            unkeyed = (
-                np.repeat(empty, np.diff(curves.offsets)) & curves.wanted & ~np.isnan(y.values)
-            )
+            unkeyed = empty[curves.curve_of_point] & curves.wanted & ~np.isnan(y.values)
             if unkeyed.any():
                 warnings.warn(
                     f"Some rows have an empty {name!r}. They are not fitted, and are reported "
@@ -222,6 +218,10 @@ def _is_empty(ids: pa.ChunkedArray) -> np.ndarray:
     return ids.is_null(nan_is_null=True).to_numpy()
 
 
+class _NamedPredictors(tuple):
+    columns: tuple[str, ...]  # which name them in pictures
+
+
 @dataclass(frozen=True)
 class _Design(Ragged):
     columns: tuple[str, ...]  # which name the coefficients, as a DataFrame's do
@@ -251,14 +251,10 @@ def _map_per_curve(change: Callable[[Any], Any], options: dict[str, Any]) -> dic
         if isinstance(value, Prior):
             return Prior(*map(change, value[:-1]), value.log)  # type: ignore[call-arg, misc]
         if getattr(value, "batch_shape", ()):  # any other distribution, for the mixture
-            return type(value)(
-                **{n: change(_squeezed(getattr(value, n))) for n in value.arg_constraints}
-            )
-        return (
-            tuple(map(change, value))
-            if np.iterable(value) and not isinstance(value, str)
-            else value
-        )
+            numbers = {name: _squeezed(getattr(value, name)) for name in value.arg_constraints}
+            return type(value)(**{name: change(number) for name, number in numbers.items()})
+        is_pair = np.iterable(value) and not isinstance(value, str)
+        return tuple(map(change, value)) if is_pair else value
 
     options = dict(options)
     for option, each in {"p0": change, "fixed": change, "bounds": parts, "priors": parts}.items():
@@ -276,7 +272,12 @@ def _map_per_curve(change: Callable[[Any], Any], options: dict[str, Any]) -> dic
 def _per_curve_values(options: dict[str, Any]) -> list[Any]:
     """Every start, bound and other value for a curve that is given."""
     values: list[Any] = []
-    _map_per_curve(lambda value: values.append(value) or value, options)  # type: ignore[func-returns-value]
+
+    def note(value: Any) -> Any:
+        values.append(value)
+        return value
+
+    _map_per_curve(note, options)
     return values
 
 

@@ -38,6 +38,7 @@ _NEEDS = {
 
 
 def fit(arguments: Namespace) -> None:
+    """Fit a table, and write or print the fits."""
     options = _options(arguments)
     with using(None if "scheduler" in options else options.get("device")):
         _fit(options)
@@ -154,6 +155,7 @@ def _report(page: str, title: str, labels: dict[str, str]) -> Any:
 
 
 def models(arguments: Namespace) -> None:
+    """List the built-in models."""
     for name, model in BUILT_IN.items():
         if hasattr(model, "names"):
             parameters = ", ".join(model.names)

@@ -23,7 +23,7 @@ class Form:
     complex: bool = False  # each of y's values is two points: its real part, then its imaginary one
     units: Units = field(default_factory=Units)
     labels: Labels = field(default_factory=Labels)
-    columns: tuple[str, ...] = ()  # of a design that was a table
+    columns: tuple[str, ...] = ()  # of a design that was a table, or of a table's several x
     dims: tuple[Any, ...] = ()  # along which a DataArray had its points
     # For each predictor that is text, by its place in x: the label of each of its codes.
     categories: Mapping[int, Mapping[float, str]] = field(default_factory=dict)

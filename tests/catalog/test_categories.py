@@ -100,6 +100,7 @@ def test_the_meaning_is_the_same_whatever_labels_a_batch_holds(bands, tmp_path):
         with pytest.warns(jaxfit.FitWarning, match="1 undetermined"), absent:
             result = fit_table(coloured, table, **COLUMNS, batch_points=1)
         np.testing.assert_allclose(result.params["colour"][1:], expected)
+        assert result._fits.form.columns == ("x", "band")
         np.testing.assert_allclose(
             (result.predict((0, "g")) - result.predict((0, "r")))[1:], expected
         )

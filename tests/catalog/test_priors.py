@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from jaxfit import fit_table
-from jaxfit.catalog.checkpoint import describe
+from jaxfit.catalog.checkpoint import describe, fingerprint
 from jaxfit.catalog.fitting import parse_prior, read_call
 from jaxfit.parameters import Prior
 
@@ -83,8 +83,9 @@ def test_a_formula_of_the_tables_own_names_with_a_tie(lines):
 
 def test_the_record_of_a_run_shows_any_change_of_a_prior_or_a_tie():
     def record(**options):
-        described = describe(read_call("line", x="x", y="y", **options), options)
-        return json.dumps(described["options"], allow_nan=False)
+        table_fit = read_call("line", x="x", y="y", **options)
+        run = fingerprint(table_fit, None, describe(table_fit, options))
+        return json.dumps(run, allow_nan=False)
 
     def offset(by):
         return lambda slope: slope + by
