@@ -21,7 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxfit._backend.closures import Isolated
 from jaxfit._backend.tracing import explaining, unjitted
+from jaxfit.data.categories import Category
 from jaxfit.data.units import PURE, Powers, Units, Y, convert, split
 from jaxfit.solver.guess import Guess
 from jaxfit.status import unknown
@@ -123,13 +125,14 @@ class Model:
 
         def wide(value: np.ndarray) -> Any:
             if value.dtype.kind == "U" or (value.dtype == object and str in map(type, value.flat)):
-                return value  # a predictor that is text
+                return Category.of(value)
             return jnp.asarray(value.astype(complex if np.iscomplexobj(value) else float))
 
         columns, params = _without_units(self, x, bound.args[1:])
         with jax.enable_x64(True):
             x = tuple(map(wide, columns)) if isinstance(x, tuple) else wide(columns[0])
-            return np.array(self.function(x, *map(wide, params)))
+            function = self.function if self.built_in else Isolated(self.function)
+            return np.array(function(x, *map(wide, params)))
 
     def __add__(self, other: Callable | str) -> "Model":
         return _combine(self, "+", other)

@@ -5,15 +5,18 @@ and scales are found from the functions themselves, so that a formula or a user'
 good a part as a built-in. One that is missed leaves a fit undetermined, and not wrong.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit._backend.closures import Isolated
 from jaxfit._backend.tracing import unjitted
 from jaxfit.data.units import split
 from jaxfit.models.base import Model
@@ -101,10 +104,11 @@ def _probe(model: Model) -> Structure:
     size = len(model.names)
     params = np.random.default_rng(0).uniform(0.6, 0.9, size)
     with jax.enable_x64(True):
-        evaluate = _evaluator(model)
-        if evaluate is None:
+        x = _probe_points(model)
+        if x is None:
             return Structure()
-        value, slopes = evaluate(params)
+        evaluate = jax.jit(partial(_with_jacobian, model, x))
+        value, slopes = map(np.asarray, evaluate(params))
         moved = np.array([evaluate(params * (1 + row))[1] for row in np.eye(size)])
     usable = np.isfinite(value) & np.isfinite(slopes).all(0) & np.isfinite(moved).all((0, 1))
     if usable.sum() < 2:
@@ -119,7 +123,8 @@ def _probe(model: Model) -> Structure:
         first = slopes[chosen].sum(0)
         if not (first[0] and _equal(first, first[0]).all()):
             return False
-        return bool(_equal(moved[:, chosen].sum(1), first[0]).all())
+        steady = _equal(moved[:, chosen].sum(1), first[0]).all()
+        return bool(steady) and (len(chosen) > 1 or _is_added(model, x, chosen[0]))
 
     with np.errstate(all="ignore"):
         unmoved = np.asarray(_equal(moved, slopes).all(-1))  # [j, k]: ∂f/∂pₖ does not depend on pⱼ
@@ -148,29 +153,47 @@ def _equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.isclose(a, b, rtol=_ROUNDING, atol=0)
 
 
-def _evaluator(model: Model) -> Callable | None:
-    """``params -> (f, ∂f/∂p)``, ``(N,)`` and ``(P, N)``, at points that span 24 decades of x.
+def _probe_points(model: Model) -> Any:
+    """An x that the model takes, with points that span 24 decades, or None.
 
-    A function does not say how many predictors it takes, so each number is tried in turn.
+    A function does not say how many predictors it has, so each number is tried in turn.
     """
     decades = np.geomspace(1e-12, 1e12, 97)
     points = np.concatenate([decades, np.linspace(-3, 3, 60), -decades])
     random = np.random.default_rng(0)
     columns = (points, *(random.permutation(points) for _ in range(_MOST_PREDICTORS - 1)))
-
-    def evaluate(x: Any, params: Array) -> tuple[Array, Array]:
-        def value(params: Array) -> Array:
-            return unjitted(model.function)(x, *params)
-
-        return value(params), jax.jacfwd(value)(params).T
-
     for number in [model.predictors] if model.predictors else range(1, _MOST_PREDICTORS + 1):
         x = columns[:number] if number > 1 else points
-        try:
-            lowered = jax.jit(evaluate).lower(x, np.ones(len(model.names)))
-        except Exception:  # if the fault is the function's own, the fit will explain it
-            continue
-        if lowered.out_info[0].shape == points.shape:
-            compiled = lowered.compile()
-            return lambda params: tuple(map(np.asarray, compiled(x, params)))
+        with suppress(Exception):  # if the fault is the function's own, the fit will explain it
+            value, _ = jax.eval_shape(partial(_with_jacobian, model, x), np.ones(len(model.names)))
+            if value.shape == points.shape:
+                return x
     return None
+
+
+def _value(model: Model, x: Any, params: Any) -> Array:
+    return Isolated(unjitted(model.function))(jax.tree.map(jnp.asarray, x), *params)
+
+
+def _with_jacobian(model: Model, x: Any, params: Array) -> tuple[Array, Array]:
+    """f and ∂f/∂p, ``(N,)`` and ``(P, N)``."""
+    return _value(model, x, params), jax.jacfwd(partial(_value, model, x))(params).T
+
+
+def _is_added(model: Model, x: Any, k: int) -> bool:
+    """Whether ∂f/∂pₖ does not read x at all. No set of points could tell that of a·(x ≠ 400)."""
+
+    def slope(x: Any) -> Array:
+        def value(p: Array) -> Array:
+            return _value(
+                model, x, [p if j == k else jnp.ones(()) for j in range(len(model.names))]
+            )
+
+        return jax.jvp(value, [1.0], [1.0])[1]
+
+    try:
+        with jax.enable_x64(True):  # an output with no axis for x must not depend on it
+            jax.eval_shape(jax.vmap(slope, out_axes=None), jax.tree.map(lambda a: a[None], x))
+    except ValueError:
+        return False
+    return True

@@ -72,7 +72,7 @@ def template(x: ArrayLike, y: ArrayLike, period: float | None = None) -> Model:
     ----------
     x, y : array_like, shape (K,)
         The table, in any order. Rows with a missing value are left out, and rows with one x are
-        averaged. T passes through every other row, so bin or smooth a noisy table first.
+        averaged. T passes through all the rest, so bin or smooth a noisy table first.
     period : float, optional
         T repeats after this much of the table's x, and so the model after ``stretch * period``.
 

@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,8 +65,21 @@ def test_formulas_and_functions_are_parts_too():
     expected = 1 + 2 * X + bell(X, 3, 9, 2) + 4 * np.exp(-X / 2)
     assert_allclose(pickle.loads(pickle.dumps(model))(X, 1, 2, 3, 9, 2, 4), expected)
     assert (line + "lo + (hi - lo) / (1 + k / x)").names == ("intercept", "slope", "hi", "k")
-    assert (line + "a * (x < 100) + log(b)").names == ("intercept", "slope", "a", "b")
+    assert (line + "a * (x != 400) + log(b)").names == ("intercept", "slope", "a", "b")
     assert (models.gaussian2d + (lambda xy, c, a: c + a * xy[0])).names[-2:] == ("baseline", "a")
+
+
+def test_a_part_is_read_afresh_and_in_double_precision():
+    epochs = np.array([2_460_000.123])
+
+    def drift(t, rate):
+        return rate * (t - jnp.sum(epochs))
+
+    jax.jit(drift)(1.0, 1.0)  # which leaves a float32 copy of the array with JAX
+    model = gaussian + drift
+    for _ in range(2):
+        epochs += 0.01
+        assert model(2_460_001.0, 0, 0, 1, 0, 1) == pytest.approx(2_460_001 - epochs[0], abs=1e-8)
 
 
 def test_a_formula_with_a_built_ins_name_in_it_is_a_formula():
