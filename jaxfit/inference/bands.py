@@ -23,9 +23,19 @@ def band(
     if x is None and offset is not None:
         raise ValueError("offset goes with x. Without x, the band is at the fitted points.")
     curves, single = (positions(fits), False) if x is None else fits.points_at(x, offset)
-    reach, noise, of_noise = wald_reach(fits, level), fits.noise, None
+    setting = None
     if kind == "prediction":
         setting = noise_setting(fits, curves, x is None, sigma, trials)
+    low, high = map(curves.shaped, flat_band(fits, curves, level, setting))
+    return (low[..., 0][()], high[..., 0][()]) if single else (low, high)
+
+
+def flat_band(
+    fits: Fits, curves: Curves, level: float, setting: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The limits at these curves' points: of the mean or, given its ``setting``, of a new point."""
+    reach, noise = wald_reach(fits, level), fits.noise
+    if setting is not None:
         of_noise = noise.prediction(FitsSample(fits), tail_of(level))
     values, variances = _linearise(fits, curves)
 
@@ -38,12 +48,11 @@ def band(
             width = np.where(error == 0, 0, reach[owner] * error)
             # A GLM's limits are set on the linear predictor, where errors are normal.
             mean, *sides = noise.mean_within(values[points], width)
-            if of_noise:
+            if setting is not None:
                 pairs = zip(sides, of_noise(mean, setting[points], owner), (-1, 1), strict=True)
                 sides = [noise.widened(mean, *pair) for pair in pairs]
         values[points], variances[points] = np.clip(sides, *fits.noise.domain)
-    low, high = curves.shaped(values), curves.shaped(variances)
-    return (low[..., 0][()], high[..., 0][()]) if single else (low, high)
+    return values, variances
 
 
 def check_band(fits: Fits, kind: str, sigma: Any = None, trials: Any = None) -> None:

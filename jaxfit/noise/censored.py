@@ -45,6 +45,13 @@ def side_of(columns: dict[str, Any]) -> Any:
     return upper - lower
 
 
+def limit_distance(misfit: np.ndarray, side: np.ndarray) -> np.ndarray:
+    """A limit's z = (y − model)/σ, from its misfit, whose square is −2 ln Φ(±z)."""
+    from scipy import special
+
+    return side * special.ndtri_exp(-np.square(misfit, dtype=float) / 2)
+
+
 @dataclass(frozen=True)
 class Censored(Gaussian):
     """Limits among measurements, with a sigma that is known."""
