@@ -294,6 +294,9 @@ class FitResult:
     ) -> "Figure":
         """A Matplotlib figure: one curve with its band and residuals, or a gallery of a batch.
 
+        A limit is an arrow. Further predictors that have a few values, as a filter has, are told
+        apart by colour.
+
         Parameters
         ----------
         curves
@@ -316,12 +319,11 @@ class FitResult:
         xlabel, ylabel
             The names of the axes.
         """
-        options = {name: value for name, value in locals().items() if name != "self"}
-        if residuals is None:
-            del options["residuals"]
-        from jaxfit.plot import plot
+        from jaxfit.plot import Style, plot_fits
 
-        return plot(self._fits, **options)
+        below = ax is None if residuals is None else residuals
+        style = Style(band, level, below, xscale, fold, invert_y, xlabel, ylabel)
+        return plot_fits(self._fits, style, curves=curves, ax=ax, limit=limit, columns=columns)
 
     def to_arrow(self) -> "pyarrow.Table":
         """A table with a row per curve: its keys, ``NAME`` and ``NAME_err``, then statistics."""

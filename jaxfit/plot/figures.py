@@ -1,137 +1,223 @@
-"""Lays panels out: one curve in full, or a gallery of a batch."""
+"""Lays pictures out in a figure: one curve in full, or a gallery of a batch."""
 
+from collections.abc import Mapping, Sequence
 from math import ceil, prod
 from numbers import Integral
 from textwrap import shorten
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 
 from jaxfit.inference.fits import Fits
 from jaxfit.options import check_positive
-from jaxfit.plot.draw import CLIPPED, DATA, FAINT, VERBATIM, draw
-from jaxfit.plot.panels import Panel, Style, make_panels
-from jaxfit.status import Status
+from jaxfit.plot.draw import (
+    CLIPPED,
+    DATA,
+    FAINT,
+    VERBATIM,
+    add_legend,
+    draw,
+    draw_periodogram,
+    palette,
+)
+from jaxfit.plot.panels import Panel, Style, make_panels, numbered
 
-_LISTED = 12  # estimates beside a single curve
+_LISTED = 24  # lines of estimates and legend beside a single curve
+_CELL = 3.2, 2.8  # inches for each picture of a gallery
+_LEGEND = 1.7  # inches beside it, if it has a legend
 
 
-def plot(
-    fits: Fits,
-    *,
-    curves: Any = None,
-    ax: Any = None,
-    limit: int = 12,
-    columns: int = 4,
-    **options: Any,
+def plot_fits(
+    fits: Fits, style: Style, *, curves: Any, ax: Axes | None, limit: int, columns: int
 ) -> Any:
-    """A Matplotlib figure of one curve, or of the first ``limit`` curves of a batch.
-
-    Parameters
-    ----------
-    curves
-        An index into the batch, to choose the curves and keep their numbers as labels.
-    ax
-        Axes to draw a single curve on, without its residuals. By default a figure is made.
-    limit, columns
-        The most curves that a gallery shows, and how many go in a row.
-    **options
-        ``band``, ``level``, ``residuals``, ``xscale``, ``fold``, ``invert_y``, ``xlabel`` and
-        ``ylabel``. See docs/pictures.md.
-    """
-    if not isinstance(fold := options.get("fold"), bool | None):
-        options["fold"] = fits.along_x("fold", fold)
-    style = Style.read(options, "curves", "ax", "limit", "columns")
-    rows = np.arange(prod(fits.shape)).reshape(fits.shape)
-    rows = np.ravel(rows if curves is None else rows[curves])
-    total = len(rows)
-    check_positive("limit", limit, Integral)
-    check_positive("columns", columns, Integral)
-    if not total:
-        raise ValueError("There are no curves to plot.")
-    if ax is not None and (total > 1 or options.get("residuals")):
-        raise ValueError("ax takes one curve, such as result[0], and has no room for residuals.")
-    panels = make_panels(fits, rows[:limit], style)
+    """The figure of ``FitResult.plot``."""
+    rows, total = _choose(fits.shape, curves, ax, limit, columns)
+    if ax is not None and style.residuals:
+        raise ValueError("ax has no room for residuals.")
+    panels = make_panels(fits, rows, style)
+    colours, model = palette(panels), _abridged(fits.model.name, 60)
     if ax is not None:
-        draw(panels[0], style, ax)
-        _label(panels[0], style, ax, None)
+        draw(panels[0], style, colours, ax)
+        _name_axes(panels[0], style, ax, None)
+        if colours:
+            add_legend(ax, [], colours, fontsize=9)
         return ax.figure
-
-    from matplotlib import pyplot
-
-    figure = pyplot.figure()
     if total == 1:
-        _single(figure, panels[0], style, fits.model.name)
-    else:
-        some = f"the first {len(panels)} of " * (len(panels) < total)
-        _gallery(figure, panels, style, columns, f"{fits.model.name}: {some}{total:,} curves")
+        return _single(panels[0], style, colours, model)
+    return _gallery(panels, style, colours, columns, f"{model}: {_share(len(rows), total)}")
+
+
+def plot_periodograms(
+    frequency: np.ndarray,
+    power: np.ndarray,
+    *,
+    curves: Any,
+    ax: Axes | None,
+    limit: int,
+    columns: int,
+) -> Any:
+    """The figure of ``Periodogram.plot``, for ``(F,)`` frequencies and ``(..., F)`` powers."""
+    shape = power.shape[:-1]
+    rows, total = _choose(shape, curves, ax, limit, columns)
+    powers = [power[np.unravel_index(row, shape)] for row in rows]
+    if total == 1:
+        axes = ax or _new_figure((8.4, 3.6), "constrained").add_subplot()
+        _name_periodogram(axes, frequency, powers[0], _highest_peak(frequency, powers[0]))
+        if ax is None:
+            axes.set_title(numbered(rows[0], shape), loc="left")
+        return axes.figure
+    title = f"Periodograms of {_share(len(rows), total)}"
+    figure, cells = _grid(len(rows), columns, title, 0)
+    for row, own, cell in zip(rows, powers, cells, strict=True):
+        axes, peak = figure.add_subplot(cell), _highest_peak(frequency, own)
+        draw_periodogram(axes, frequency, own, peak, small=True)
+        _caption(axes, numbered(row, shape), next(iter(peak), "no periodogram"), bool(peak))
+    _name_grid(figure, "period", "power", {})
     return figure
 
 
-def add_axes(figure: Any, cell: Any, style: Style) -> tuple[Any, Any]:
+def add_axes(figure: Figure, cell: SubplotSpec, style: Style) -> tuple[Axes, Axes | None]:
     """Axes for the curve and, if they are wanted, for the residuals under it."""
     if not style.residuals:
         return figure.add_subplot(cell), None
-    upper, lower = cell.subgridspec(2, 1, height_ratios=[3.2, 1], hspace=0.06)
-    main = figure.add_subplot(upper)
-    return main, figure.add_subplot(lower, sharex=main)
+    grid = cell.subgridspec(2, 1, height_ratios=[3.2, 1], hspace=0.06)
+    main = figure.add_subplot(grid[0])
+    return main, figure.add_subplot(grid[1], sharex=main)
 
 
-def describe(panel: Panel) -> str:
-    ok = panel.status == Status.CONVERGED
-    return panel.quality if ok else f"{panel.status.name.lower()}: {panel.quality}"
+def _choose(
+    shape: tuple[int, ...], curves: Any, ax: Axes | None, limit: int, columns: int
+) -> tuple[np.ndarray, int]:
+    """The flat positions of the curves to show, and how many were asked for."""
+    check_positive("limit", limit, Integral)
+    check_positive("columns", columns, Integral)
+    rows = np.arange(prod(shape)).reshape(shape)
+    rows = np.ravel(rows if curves is None else rows[curves])
+    if not len(rows):
+        raise ValueError("There are no curves to plot.")
+    if ax is not None and len(rows) > 1:
+        raise ValueError("ax takes one curve, such as result[0].")
+    return rows[:limit], len(rows)
 
 
-def _single(figure: Any, panel: Panel, style: Style, model: str) -> None:
-    figure.set(size_inches=(8.4, 4.8), layout_engine="constrained")
+def _new_figure(inches: tuple[float, float], layout: str | None = None) -> Figure:
+    from matplotlib import pyplot  # which chooses a backend, and a report needs none
+
+    return pyplot.figure(figsize=inches, layout=layout)
+
+
+# One curve.
+
+
+def _single(panel: Panel, style: Style, colours: Mapping[str, str], model: str) -> Figure:
+    figure = _new_figure((8.4, 4.8), "constrained")
     main, below = add_axes(figure, figure.add_gridspec()[0], style)
-    draw(panel, style, main, below)
-    _label(panel, style, main, below)
-    main.set_title(f"{model}: {panel.label}" if panel.label else model, loc="left", **VERBATIM)
-    more = len(panel.estimates) - _LISTED
-    lines = [*panel.estimates[:_LISTED], *[f"and {more} more"] * (more > 0)]
-    legend = figure.legend(
-        title="\n".join(["", *describe(panel).replace(": ", ", ").split(", "), "", *lines, ""]),
-        loc="outside right upper",
-        alignment="left",
-        frameon=False,
-        fontsize=9,
-        title_fontsize=9,
-    )
+    draw(panel, style, colours, main, below)
+    _name_axes(panel, style, main, below)
+    title = f"{model}: {_abridged(panel.label, 40)}" if panel.label else model
+    main.set_title(title, loc="left", **VERBATIM)
+
+    place = {"loc": "outside right upper", "alignment": "left"}
+    legend = add_legend(figure, figure.axes, colours, fontsize=9, title_fontsize=9, **place)
+    quality = [panel.status.name.lower()] * (not panel.ok) + list(panel.quality)
+    room = max(_LISTED - len(quality) - len(legend.get_texts()), 4)
+    estimates = list(panel.estimates)
+    if len(estimates) > room:
+        estimates[room - 1 :] = [f"and {len(estimates) - room + 1} more"]
+    legend.set_title("\n".join(["", *quality, "", *estimates, ""]))
     legend.get_title().set(**VERBATIM)
+    return figure
 
 
-def _x_text(style: Style) -> dict[str, Any]:
-    """A label that was asked for may hold mathtext, but a design matrix's column is only text."""
-    return {} if style.xlabel else VERBATIM
-
-
-def _label(panel: Panel, style: Style, main: Any, below: Any) -> None:
+def _name_axes(panel: Panel, style: Style, main: Axes, below: Axes | None) -> None:
     (below or main).set_xlabel(panel.x_name, **_x_text(style))
     main.set_ylabel(panel.y_name)
     if below:
         below.set_ylabel(panel.residual_name)
 
 
-def _gallery(figure: Any, panels: list[Panel], style: Style, columns: int, title: str) -> None:
-    # Margins in inches: an automatic layout would take longer than all of the drawing.
-    columns = min(columns, len(panels))
-    rows = ceil(len(panels) / columns)
-    width, height = 3.2 * columns + 0.4, 2.8 * rows + 0.7
-    figure.set_size_inches(width, height)
-    margins = {"left": 0.8 / width, "right": 1 - 0.2 / width, "bottom": 0.6 / height}
-    grid = figure.add_gridspec(
-        rows, columns, **margins, top=1 - 0.9 / height, wspace=0.22, hspace=0.42
-    )
-    for panel, cell in zip(panels, grid, strict=False):
+def _x_text(style: Style) -> dict[str, Any]:
+    """A label that was asked for may hold mathtext, but a column's name is only text."""
+    return {} if style.xlabel else VERBATIM
+
+
+def _name_periodogram(
+    axes: Axes, frequency: np.ndarray, power: np.ndarray, marked: Mapping[str, float]
+) -> None:
+    """A periodogram with its axes' names, under a legend of the marked periods."""
+    draw_periodogram(axes, frequency, power, marked)
+    axes.set(xlabel="period", ylabel="power")
+    if marked:
+        place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+        add_legend(axes, [axes], {}, fontsize=9, **place)
+
+
+def _highest_peak(frequency: np.ndarray, power: np.ndarray) -> dict[str, float]:
+    if np.isnan(power).all():
+        return {}
+    period = 1 / frequency[np.nanargmax(power)]
+    return {f"highest peak at {period:.6g}": period}
+
+
+# A gallery. Its margins are set in inches: an automatic layout would take longer than the drawing.
+
+
+def _gallery(
+    panels: Sequence[Panel], style: Style, colours: Mapping[str, str], columns: int, title: str
+) -> Figure:
+    # Dots and a line need no legend, but colours and arrows do.
+    legend = bool(colours) or any(panel.column("side").any() for panel in panels)
+    figure, cells = _grid(len(panels), columns, title, _LEGEND * legend)
+    drawn = []
+    for panel, cell in zip(panels, cells, strict=True):
         main, below = add_axes(figure, cell, style)
-        draw(panel, style, main, below, small=True)
-        label = panel.label if len(panel.label) < 40 else f"{panel.label[:19]}…{panel.label[-19:]}"
-        main.set_title(label, loc="left", fontsize=9, color=DATA, pad=14, **VERBATIM)
-        colour = FAINT if panel.status == Status.CONVERGED else CLIPPED
-        remark = shorten(describe(panel), 52)
-        main.text(0, 1.03, remark, transform=main.transAxes, fontsize=7.5, color=colour)
-    figure.suptitle(title, y=1 - 0.12 / height, **VERBATIM)
+        own = colours or palette([panel])
+        draw(panel, style, own, main, below, small=True)
+        _caption(main, panel.label, panel.remark, panel.ok)
+        if own and not colours:  # too many labels for one legend
+            add_legend(main, [], own, fontsize=7)
+        else:
+            drawn += filter(None, [main, below])
+    if legend:
+        corner = 1 - (_LEGEND + 0.1) / figure.get_figwidth(), 1 - 0.8 / figure.get_figheight()
+        add_legend(figure, drawn, colours, fontsize=8, loc="upper left", bbox_to_anchor=corner)
     x_name = " or ".join(dict.fromkeys(panel.x_name for panel in panels))
-    figure.supxlabel(x_name, y=0.08 / height, fontsize=10, **_x_text(style))
-    figure.supylabel(panels[0].y_name, x=0.08 / width, fontsize=10)
+    _name_grid(figure, x_name, panels[0].y_name, _x_text(style))
+    return figure
+
+
+def _grid(count: int, columns: int, title: str, margin: float) -> tuple[Figure, list[SubplotSpec]]:
+    """A figure with a title, a cell for each picture, and ``margin`` inches spare on the right."""
+    columns = min(columns, count)
+    rows = ceil(count / columns)
+    width, height = _CELL[0] * columns + 0.4 + margin, _CELL[1] * rows + 0.7
+    figure = _new_figure((width, height))
+    figure.suptitle(title, y=1 - 0.12 / height, **VERBATIM)
+    left, right = 0.8 / width, 1 - (0.2 + margin) / width
+    bottom, top = 0.6 / height, 1 - 0.9 / height
+    edges: dict[str, Any] = {"left": left, "right": right, "bottom": bottom, "top": top}
+    grid = figure.add_gridspec(rows, columns, **edges, wspace=0.22, hspace=0.42)
+    return figure, [grid[i] for i in range(count)]
+
+
+def _caption(axes: Axes, label: str, remark: str, ok: bool) -> None:
+    axes.set_title(_abridged(label, 40), loc="left", fontsize=9, color=DATA, pad=14, **VERBATIM)
+    colour = FAINT if ok else CLIPPED
+    axes.text(0, 1.04, shorten(remark, 52), transform=axes.transAxes, fontsize=7.5, color=colour)
+
+
+def _name_grid(figure: Figure, x_name: str, y_name: str, x_text: Mapping[str, Any]) -> None:
+    figure.supxlabel(x_name, y=0.08 / figure.get_figheight(), fontsize=10, **x_text)
+    figure.supylabel(y_name, x=0.08 / figure.get_figwidth(), fontsize=10)
+
+
+def _share(shown: int, total: int) -> str:
+    return f"the first {shown} of " * (shown < total) + f"{total:,} curves"
+
+
+def _abridged(text: str, most: int) -> str:
+    """Without its middle, since ids tend to differ at one end or the other."""
+    return text if len(text) < most else f"{text[: most // 2 - 1]}…{text[1 - most // 2 :]}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from html import escape
 from io import BytesIO
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -15,8 +15,9 @@ from jaxfit.inference.diagnostics import Diagnostics
 from jaxfit.inference.fits import Fits, whole_group
 from jaxfit.inference.summary import findings, tally
 from jaxfit.inference.wording import digits_for, fitted_names, significant
-from jaxfit.plot.draw import DOUBTFUL, FIT, VERBATIM, draw, histogram
-from jaxfit.plot.figures import add_axes, describe
+from jaxfit.options import checks_keywords
+from jaxfit.plot.draw import DOUBTFUL, FIT, VERBATIM, draw, draw_histogram, palette
+from jaxfit.plot.figures import add_axes
 from jaxfit.plot.panels import Panel, Style, make_panels
 from jaxfit.result import FitResult
 from jaxfit.status import Status, count_statuses
@@ -43,11 +44,42 @@ class Report:
     """Status counts, the parameters' distributions, and the best, typical and worst fits.
 
     ``add`` each batch's result, then write ``html()`` to a file. The memory held does not grow with
-    the number of batches. ``options`` are those of ``FitResult.plot``.
+    the number of batches. The keywords mean what they do in ``FitResult.plot``.
+
+    Parameters
+    ----------
+    title
+        The page's heading.
+    band, level
+        The kind of band, or None for none, and the probability that it and each interval holds.
+    residuals
+        Whether to draw them below each curve.
+    xscale
+        That of the curves' x axis, if it is not to be chosen from their data.
+    fold
+        A period to fold the curves on, or whether to fold each on its own ``period``.
+    invert_y
+        True for magnitudes.
+    xlabel, ylabel
+        The names of the axes, as plain text.
     """
 
-    def __init__(self, title: str = "Fits", **options: Any) -> None:
-        self.title, self._style = title, Style.read(options)
+    @checks_keywords()
+    def __init__(
+        self,
+        title: str = "Fits",
+        *,
+        band: Literal["confidence", "prediction"] | bool | None = "confidence",
+        level: float = 0.95,
+        residuals: bool = True,
+        xscale: Literal["linear", "log"] | None = None,
+        fold: bool | float | None = None,
+        invert_y: bool = False,
+        xlabel: str | None = None,
+        ylabel: str | None = None,
+    ) -> None:
+        self.title = title
+        self._style = Style(band, level, residuals, xscale, fold, invert_y, xlabel, ylabel)
         self._random = np.random.default_rng(0)
         self._statuses: Counter[str] = Counter()
         self._tally: Counter[str] = Counter()
@@ -59,7 +91,14 @@ class Report:
         self._failures = {status: _Lowest(_SHOWN) for status in Status if status}
 
     def add(self, result: FitResult) -> None:
-        """Take in one batch of fits of the same model."""
+        """Take in one batch of fits.
+
+        Parameters
+        ----------
+        result
+            Fits of the same model, with the same options, as any before. One that does not hold
+            its points is counted, but has no pictures.
+        """
         if not isinstance(result, FitResult):
             raise TypeError(
                 f"A report is made from results of a fit, not a {type(result).__name__}."
@@ -73,11 +112,9 @@ class Report:
         self._tally.update(tally(result))
         with np.errstate(all="ignore"):
             dof = solution.dof * solution.n_points / whole_group(result, "n_points")
-            misfit = np.where(
-                ok,
-                solution.chi2 / dof if result.noise.absolute else np.sqrt(solution.chi2 / dof),
-                np.nan,
-            )
+            dof = np.where(dof > 0, dof, 1)  # priors can pin a fit that has too few points
+            mean = np.where(ok, solution.chi2 / dof, np.nan)
+            misfit = mean if result.noise.absolute else np.sqrt(mean)
         lot = self._random.uniform(size=len(ok))
         values = {**result.params, self._misfit: misfit}
         table = np.column_stack([np.ravel(values[name]) for name in self._columns])
@@ -106,7 +143,7 @@ class Report:
             )
 
     def html(self) -> str:
-        """The page, which needs no other file and no network."""
+        """The page for all that has been added so far. It needs no other file and no network."""
         total = self._statuses.total()
         if not total:
             return _page(self.title, [_paragraph("There are no fits.")])
@@ -116,14 +153,16 @@ class Report:
             _status_table(counts, _MEANINGS),
             *map(_paragraph, findings(self._tally)),
         ]
-        if self._values.items:
-            parts += self._converged(np.array(self._values.items))
-        for status, examples in self._failures.items():
-            name, shown = status.name.lower(), len(examples.items)
-            text = _MEANINGS[name]
-            if shown < self._statuses[name]:
-                text += f" These are a random {shown} of {self._statuses[name]:,}."
-            parts.append(self._gallery(f"Not ok: {name}", text, examples.items))
+        table = np.array(self._values.items)
+        if len(table):
+            parts.append(self._distributions(table))
+        galleries = self._galleries(np.median(table[:, -1]) if len(table) else np.nan)
+        panels = [panel for *_, own in galleries for panel in own]
+        colours, key = palette(panels), self._key(panels)
+        for heading, text, own in galleries:
+            cards = [self._picture(panel, colours or palette([panel])) for panel in own]
+            parts.append(_section(heading, f"{text} {key}".strip(), cards))
+            key = ""  # once is enough
         return _page(self.title, parts)
 
     def _check(self, result: Fits) -> None:
@@ -136,56 +175,66 @@ class Report:
             raise ValueError("The results in one report need the same model and options.")
         self._method, self._columns, self._misfit = method, columns, misfit
 
-    def _converged(self, table: np.ndarray) -> list[str]:
+    def _distributions(self, table: np.ndarray) -> str:
         cards = [
             _distribution(name, values[np.isfinite(values)], log)
             for (name, log), values in zip(self._columns.items(), table.T, strict=True)
             if np.isfinite(values).any()
         ]
-        count, middle = self._statuses["converged"], np.median(table[:, -1])
+        count = self._statuses["converged"]
         scope = f"A random {len(table):,} of the" if len(table) < count else "The"
-        typical = sorted(self._candidates.items, key=lambda item: abs(item[0] - middle))[:_SHOWN]
-        return [
-            _section(
-                "Parameters", f"{scope} {count:,} converged fits. The median is dashed.", cards
-            ),
-            self._gallery("Best fits", f"The clearest signals. {self._key()}", self._best.items),
-            self._gallery("Typical fits", f"Near the median {self._misfit}.", typical),
-            self._gallery(
-                "Worst fits", f"Converged, with the largest {self._misfit}.", self._worst.items
-            ),
-        ]
+        text = f"{scope} {count:,} converged fits. The median is dashed."
+        return _section("Parameters", text, cards)
 
-    def _key(self) -> str:
+    def _galleries(self, median: float) -> list[tuple[str, str, list[Panel]]]:
+        """The heading, text and panels of each section of pictures that has any."""
+        typical = sorted(self._candidates.items, key=lambda item: abs(item[0] - median))[:_SHOWN]
+        found = [
+            ("Best fits", "The clearest signals.", self._best.items),
+            ("Typical fits", f"Near the median {self._misfit}.", typical),
+            ("Worst fits", f"Converged, with the largest {self._misfit}.", self._worst.items),
+        ]
+        for status, examples in self._failures.items():
+            name, shown = status.name.lower(), len(examples.items)
+            text = _MEANINGS[name]
+            if shown < self._statuses[name]:
+                text += f" These are a random {shown} of {self._statuses[name]:,}."
+            found.append((f"Not ok: {name}", text, examples.items))
+        return [(*words, [panel for _, panel in items]) for *words, items in found if items]
+
+    def _key(self, panels: list[Panel]) -> str:
         """What the pictures of fits show."""
         style = self._style
-        band = f" with its {100 * style.level:g}% {style.band} band" if style.band else ""
+        band = f" with its {style.band_name} band" if style.band else ""
         below = ", over the residuals" * style.residuals
-        clipped = " Crosses and diamonds are clipped points." * bool(self._tally["clipped"])
-        return f"Each picture shows the data and the fit{band}{below}.{clipped}"
+        text = f"Each picture shows the data and the fit{band}{below}."
+        if any(panel.column("side").any() for panel in panels):
+            text += " Arrows are limits, and those with no bar lie off the scale."
+        if any(panel.column("clipped").any() for panel in panels):
+            text += " Crosses and diamonds are clipped points."
+        return text
 
-    def _gallery(self, heading: str, text: str, items: list[tuple[float, Panel]]) -> str:
-        cards = []
-        for _, panel in items:
-            figure = Figure(figsize=(3.4, 2.5))
-            grid = figure.add_gridspec(bottom=0.16, **_MARGINS)
-            main, below = add_axes(figure, grid[0], self._style)
-            draw(panel, self._style, main, below, small=True)
-            (below or main).set_xlabel(panel.x_name, **_LABEL)
-            main.set_ylabel(self._style.ylabel, **_LABEL)
-            cards.append(_card(figure, panel.label, describe(panel), panel.estimates))
-        return _section(heading, text, cards)
+    def _picture(self, panel: Panel, colours: Mapping[str, str]) -> str:
+        figure = Figure(figsize=(3.4, 2.5))
+        grid = figure.add_gridspec(bottom=0.16, **_MARGINS)
+        main, below = add_axes(figure, grid[0], self._style)
+        draw(panel, self._style, colours, main, below, small=True)
+        (below or main).set_xlabel(panel.x_name, **_LABEL)
+        main.set_ylabel(self._style.ylabel or "", **_LABEL)
+        shown = {series.label for series in panel.series}
+        legend = {label: colour for label, colour in colours.items() if label in shown}
+        return _card(figure, panel.label, panel.remark, panel.estimates, legend)
 
 
 def _distribution(name: str, values: np.ndarray, log: bool) -> str:
     figure = Figure(figsize=(3.4, 1.8))
     grid = figure.add_gridspec(bottom=0.2, **_MARGINS)
-    outside = histogram(figure.add_subplot(grid[0]), values, log)
+    outside = draw_histogram(figure.add_subplot(grid[0]), values, log)
     low, middle, high = np.percentile(values, [16, 50, 84])
     digits = digits_for(middle, high - low, 3, 2)
     low, middle, high = (significant(value, digits) for value in (low, middle, high))
     remark = f"median {middle}; 68% from {low} to {high}"
-    return _card(figure, name, remark, [f"{outside:,} off the scale"] * bool(outside))
+    return _card(figure, name, remark, [f"{outside:,} off the scale"] * bool(outside), {})
 
 
 class _Lowest:
@@ -207,6 +256,8 @@ class _Lowest:
         self.scores, self.items = merged[order], [items[i] for i in positions]
 
 
+# The page. All text is escaped here.
+
 _CSS = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 1320px; margin: 2em auto; padding: 0 1.2em; }
@@ -220,11 +271,11 @@ td.bar div { height: .8em; min-width: 1px; }
 table { margin-bottom: .8em; }
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 2em 1em;
         margin-top: .8em; }
-figure { margin: 0; break-inside: avoid; }
-figure { font-size: .85em; color: #555; overflow-wrap: anywhere; }
+figure { margin: 0; break-inside: avoid; font-size: .85em; color: #555; overflow-wrap: anywhere; }
 figure img { display: block; width: 100%; }
 figcaption b { color: #222; white-space: pre-wrap; }
 figure span { display: inline-block; margin-right: 1em; }
+figure .dot { width: .7em; height: .7em; border-radius: 50%; margin-right: .3em; }
 @media (max-width: 700px) {
   table { width: 100%; }
   tr { display: grid; grid-template-columns: 8.5em 6em 4.5em 1fr; align-items: center; }
@@ -254,15 +305,21 @@ def _section(heading: str, text: str, cards: list[str]) -> str:
     return f"<h2>{escape(heading)}</h2>\n{_paragraph(text)}{grid}" if cards else ""
 
 
-def _card(figure: Any, name: str, remark: str, details: Iterable[str] = ()) -> str:
-    """A Matplotlib figure, with its caption as text that can be searched and copied."""
+def _card(
+    figure: Figure, name: str, remark: str, details: Iterable[str], legend: Mapping[str, str]
+) -> str:
+    """A figure, with its caption and its legend as text that can be searched and copied."""
     image = BytesIO()
     figure.savefig(image, format="png", dpi=160, metadata={"Software": None})
     source = f"data:image/png;base64,{b64encode(image.getvalue()).decode()}"
     listed = " ".join(f"<span>{escape(detail)}</span>" for detail in details)
+    colours = "".join(
+        f'<span><span class="dot" style="background:{colour}"></span>{escape(label)}</span>'
+        for label, colour in legend.items()
+    )
     return (
         f"<figure><figcaption><b>{escape(name)}</b><br>{escape(remark)}</figcaption>\n"
-        f'<img alt="{escape(name)}" src="{source}">\n{listed}</figure>\n'
+        f'<img alt="{escape(name)}" src="{source}">\n<div>{colours}</div>{listed}</figure>\n'
     )
 
 

@@ -6,17 +6,37 @@ import pytest
 import statsmodels.api as sm
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
+from scipy import optimize, stats
 
 import jaxfit
 from jaxfit import models
+from jaxfit.plot import plot_periodograms
 from tests import hogg
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
 
 
+def artist(axes, label):
+    [found] = [a for a in (*axes.lines, *axes.containers) if a.get_label() == label]
+    return getattr(found, "lines", [found])[0]
+
+
 def drawn(axes, label):
-    [artist] = [a for a in (*axes.lines, *axes.containers) if a.get_label() == label]
-    return getattr(artist, "lines", [artist])[0].get_data()
+    return artist(axes, label).get_data()
+
+
+def points_down(axes, label):
+    return artist(axes, label).get_marker().vertices[:, 1].min() < 0
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def curves_by_label(axes):
+    """The line that has each series' colour."""
+    lines = {line.get_color(): line for line in axes.lines if line.get_linestyle() != "None"}
+    return {c.get_label(): lines[c.lines[0].get_color()].get_data() for c in axes.containers}
 
 
 def test_data_fit_band_clipped_points_and_residuals():
@@ -43,6 +63,114 @@ def test_a_wild_point_does_not_flatten_the_picture():
     main = jaxfit.fit(models.line, hogg.x, y, hogg.sigma_y, clip=7).plot(invert_y=True).axes[0]
     assert 1000 > main.get_ylim()[0] > main.get_ylim()[1]
     assert_allclose(drawn(main, "clipped, off scale"), [[hogg.x[7]], [main.get_ylim()[0]]])
+
+
+@pytest.mark.parametrize("invert_y", [False, True])
+def test_limits_are_arrows_and_a_far_one_does_not_flatten_the_picture(invert_y):
+    x, sigma = hogg.x[4:], hogg.sigma_y[4:]
+    y = np.r_[1e6, hogg.y[5:]]
+    side = np.r_[1, 1, 1, -1, np.zeros(12)]
+    result = jaxfit.fit(models.line, x, y, sigma, upper_limit=side > 0, lower_limit=side < 0)
+    figure = result.plot(invert_y=invert_y)
+    main, below = figure.axes
+
+    def z(line):
+        return (y - line[0] - line[1] * x) / sigma
+
+    def cost(line):
+        return np.where(side, -2 * stats.norm.logcdf(side * z(line)), z(line) ** 2).sum()
+
+    best = optimize.minimize(cost, [30, 2], method="Nelder-Mead", tol=1e-9).x
+    assert_allclose(drawn(main, "data"), [x[4:], y[4:]])
+    assert len(main.containers[0].lines[2][0].get_segments()) == 12  # no error bar on a limit
+    assert max(main.get_ylim()) < 1000
+    for axes, values in (main, y), (below, z(best)):
+        assert_allclose(drawn(axes, "upper limit"), [x[1:3], values[1:3]], atol=1e-3)
+        assert_allclose(drawn(axes, "lower limit"), [x[3:4], values[3:4]], atol=1e-3)
+        assert_allclose(drawn(axes, "upper limit, off scale"), [x[:1], [max(axes.get_ylim())]])
+        assert points_down(axes, "upper limit") != invert_y == points_down(axes, "lower limit")
+    limits = ["lower limit", "upper limit", "upper limit, off scale"]
+    assert legend_of(figure) == ["data", "fit", "95% confidence", *limits]
+    assert "12 points\n4 limits" in figure.legends[0].get_title().get_text()
+
+
+def test_a_gallery_has_room_for_the_limits_that_tell():
+    x, y = hogg.x[4:], np.tile(1000 + hogg.y[4:] / 100, (2, 1))
+    y[0, 0], y[1, -1] = 0, 1e6
+    upper = np.array([np.arange(16) == 0, np.ones(16, bool)])
+    result = jaxfit.fit(models.line, x, y, 10, upper_limit=upper, lower_limit=0 * upper > 0)
+    figure = result.plot(residuals=False)
+    low, only = figure.axes
+    assert low.get_ylim()[0] < 0
+    assert 990 < only.get_ylim()[0] < only.get_ylim()[1] < 1010
+    assert {"upper limit", "upper limit, off scale"} <= set(legend_of(figure))
+
+
+def test_priors_and_ties_are_noted_and_need_no_degree_of_freedom():
+    from numpyro import distributions
+
+    priors, tied = (
+        {"c0": distributions.Normal(0, 1), "c1": distributions.Normal(0, 1)},
+        {"c2": "2 * c1"},
+    )
+    result = jaxfit.fit(models.polynomial(2), [0], [2], 1, priors=priors, tied=tied)
+    lines = result.plot().legends[0].get_title().get_text().splitlines()
+    # Halfway between the prior and the one point, with half of their variance.
+    assert {"1 point", "χ² 1", "c0 = 1.00 ± 0.71 (prior)"} <= set(lines)
+    assert any(line.endswith("± 2.0 (tied)") for line in lines)
+
+
+def test_a_predictor_with_few_values_gives_a_curve_for_each():
+    def plane(x, a, b, c):
+        return a + b * x[1] + c * x[0]
+
+    level = np.tile([10, 2.5], 10)
+    y = hogg.y + 20 * level
+    expected = sm.OLS(y, sm.add_constant(np.c_[hogg.x, level])).fit()
+    figure = jaxfit.fit(plane, (level, hogg.x), y, p0=[0, 1, 1]).plot()
+    main, below = figure.axes
+    assert legend_of(figure) == ["x[0] = 2.5", "x[0] = 10", "95% confidence"]
+    assert below.get_xlabel() == "x[1]"
+    for value, band in zip(
+        (2.5, 10), main.findobj(lambda a: a.get_label() == "95% confidence"), strict=True
+    ):
+        label = f"x[0] = {value}"
+        assert_allclose(drawn(main, label), [hogg.x[level == value], y[level == value]])
+        x, line = curves_by_label(main)[label]
+        assert len(x) > 100
+        assert_allclose(line, expected.params @ [0 * x + 1, x, 0 * x + value], 1e-6)
+        outline = band.get_paths()[0].vertices
+        ends = expected.get_prediction([1, 47, value]).conf_int()[0]
+        assert_allclose(np.unique(outline[outline[:, 0] == 47, 1]), ends, 1e-6)
+
+    # Powers of a replicated x have few values too, but none of them has a curve.
+    x = np.repeat([-2.0, -1, 1, 2], 5)
+    figure = jaxfit.fit(plane, (x, x**2), hogg.y, p0=[0, 1, 1]).plot()
+    assert figure.axes[1].get_xlabel() == "fitted value"
+
+
+def test_a_complex_curve_shows_its_two_parts():
+    x = np.linspace(0, 1, 10)
+    result = jaxfit.fit(lambda x, a: a * (x + 2j * x**2), x, 3 * (x + 2j * x**2), 0.1, p0=[1])
+    main = result.plot(band=None).axes[0]
+    assert_allclose(drawn(main, "imaginary"), [x, 6 * x**2])
+    grid, real = curves_by_label(main)["real"]
+    assert_allclose(real, 3 * grid)
+
+
+def test_a_periodogram_keeps_a_peak_that_is_one_frequency_wide():
+    frequency, power = np.linspace(1, 5, 100_001), np.full((2, 100_001), 0.1)
+    power[0, 25_000], power[1] = 0.9, np.nan
+    options = {"ax": None, "limit": 12, "columns": 4}
+    [axes] = plot_periodograms(frequency, power, curves=0, **options).axes
+    period, height = axes.lines[0].get_data()
+    assert len(period) < 4000 and axes.get_xscale() == "log"
+    assert_allclose([period[height.argmax()], height.max()], [0.5, 0.9])
+    assert_allclose(drawn(axes, "highest peak at 0.5")[0], 0.5)
+    gallery = plot_periodograms(frequency, power, curves=None, **options)
+    gallery.savefig(BytesIO())
+    remarks = [axes.texts[0].get_text() for axes in gallery.axes]
+    assert remarks == ["highest peak at 0.5", "no periodogram"]
 
 
 def test_a_log_axis_shows_the_zero_dose():
@@ -80,8 +208,9 @@ def test_folding_by_the_parameter_with_a_prediction_band():
 
 def test_several_predictors_are_shown_against_the_fitted_value():
     design, y = sm.add_constant(hogg.x / 100), hogg.y // 10
-    result = jaxfit.fit_linear(design, y, family="poisson", offset=0 * y, p0=[3, 1])
-    expected = sm.GLM(y, design, sm.families.Poisson()).fit()
+    offset = np.log(hogg.sigma_y / 30) / 10
+    result = jaxfit.fit_linear(design, y, family="poisson", offset=offset, p0=[3, 1])
+    expected = sm.GLM(y, design, sm.families.Poisson(), offset=offset).fit()
     main, below = result.plot().axes
     assert below.get_xlabel() == "fitted value"  # an offset is a second predictor
     assert_allclose(drawn(main, "data")[0], expected.mu, 1e-5)

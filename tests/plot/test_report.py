@@ -1,6 +1,7 @@
 import pickle
 import re
 from html import unescape
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -70,3 +71,31 @@ def test_captions_have_profile_intervals_where_the_errors_do_not_tell(monkeypatc
     gathered.add(jaxfit.fit(models.line, X, [y], bounds={"slope": (None, 2)}))
     low = line.slope - stats.t.ppf(0.975, 18) * line.stderr
     assert f"(95%: {low:.2f} to 2.00)" in gathered.html()
+
+
+def test_the_options_are_those_of_plot():
+    plot = signature(jaxfit.FitResult.plot).parameters
+    for name, option in signature(Report).parameters.items():
+        if name not in ("title", "residuals"):  # plot's residuals depend on its ax
+            assert (option.default, option.annotation) == (
+                plot[name].default,
+                plot[name].annotation,
+            )
+    with pytest.raises(TypeError, match="Did you mean 'xlabel'"):
+        Report(x_label="t")
+    with pytest.raises(ValueError, match="fold must be a positive number"):
+        Report(fold=-1)
+
+
+def test_fits_with_priors_and_no_degree_of_freedom_are_ranked(monkeypatch):
+    from numpyro import distributions
+
+    monkeypatch.setattr(report, "_SHOWN", 1)
+    priors = dict.fromkeys(["c0", "c1"], distributions.Normal(0, 1))
+    options = {"priors": priors, "tied": {"c2": "2 * c1"}}
+    gathered = Report()
+    gathered.add(jaxfit.fit(models.polynomial(2), [0], [[1], [3], [2]], 1, **options))
+    page = gathered.html()
+    assert captions(page, "Parameters") == ["c0", "c1", "c2", "χ²/dof"]
+    assert captions(page, "Typical fits") == ["curve 2"]
+    assert captions(page, "Worst fits") == ["curve 1", "curve 2"]
