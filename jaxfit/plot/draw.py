@@ -24,7 +24,7 @@ _COLOURS = _BLUE, _RED, _GREEN, _AMBER, _PURPLE, _SKY, _BLACK
 _FILTERS = {"u": _SKY, "b": _BLUE, "g": _GREEN, "v": _GREEN, "r": _RED, "i": _AMBER}
 _FILTERS |= {"z": _PURPLE, "y": _BLACK}
 
-VERBATIM = {"parse_math": False, "usetex": False}  # an id or a column's name may hold $ or _
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # an id may hold $ or _
 _CROWDED = 1000  # points, beyond which error bars hide more than they show
 _NEAR = 0.7  # of the data's range: how far beyond it the axes stretch for anything else
 _POWER_BINS = 1500  # about as many as a periodogram has pixels
@@ -194,8 +194,8 @@ def _draw_fit(axes: Axes, series: Series, colour: str | None, ok: bool, band_nam
         # Matplotlib leaves out what is infinite, and an unbounded band should fill the picture.
         bottom, top = axes.get_ybound()
         low, high = np.clip([curve["low"], curve["high"]], 2 * bottom - top, 2 * top - bottom)
-        shade = {"color": colour, "alpha": 0.15 if series.label else 0.2, "linewidth": 0}
-        axes.fill_between(curve["x"], low, high, label=band_name, **shade)
+        shade: dict[str, Any] = {"color": colour, "alpha": 0.15 if series.label else 0.2}
+        axes.fill_between(curve["x"], low, high, linewidth=0, label=band_name, **shade)
 
 
 def _y_range(panel: Panel, with_errors: bool) -> tuple[float, float]:

@@ -171,7 +171,7 @@ def _gallery(
     # Dots and a line need no legend, but colours and arrows do.
     legend = bool(colours) or any(panel.column("side").any() for panel in panels)
     figure, cells = _grid(len(panels), columns, title, _LEGEND * legend)
-    drawn = []
+    drawn: list[Axes] = []
     for panel, cell in zip(panels, cells, strict=True):
         main, below = add_axes(figure, cell, style)
         own = colours or palette([panel])

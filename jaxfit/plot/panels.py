@@ -222,7 +222,7 @@ class _Predictors(NamedTuple):
             names = fits.model.names
         elif len(fits.form.columns) == count:
             names = fits.form.columns
-        texts = {}
+        texts = dict(fits.form.categories)
         if fits.form.complex:  # a last predictor tells the two parts of y apart
             names, texts[count] = (*names, "part"), {0.0: "real", 1.0: "imaginary"}
         return cls(values.astype(float), (*names, "offset"), texts)
@@ -362,7 +362,7 @@ def _curves_like(columns: dict[str, Any], values: np.ndarray, lengths: np.ndarra
     leaves, tree = jax.tree.flatten([columns["x"], columns.get("offset")])
     blocks = np.hsplit(values, offsets_of(np.array([prod(a.shape[1:]) for a in leaves]))[1:-1])
     pairs = zip(blocks, leaves, strict=True)
-    x, offset = tree.unflatten([block.reshape(-1, *leaf.shape[1:]) for block, leaf in pairs])
+    x, offset = jax.tree.unflatten(tree, [new.reshape(-1, *old.shape[1:]) for new, old in pairs])
     made = {"x": x, "y": np.zeros(len(values))} | ({} if offset is None else {"offset": offset})
     return Curves(made, lengths.shape, offsets_of(lengths))
 

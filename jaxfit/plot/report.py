@@ -78,7 +78,7 @@ class Report:
         xlabel: str | None = None,
         ylabel: str | None = None,
     ) -> None:
-        self.title = title
+        self._title = title
         self._style = Style(band, level, residuals, xscale, fold, invert_y, xlabel, ylabel)
         self._random = np.random.default_rng(0)
         self._statuses: Counter[str] = Counter()
@@ -146,7 +146,7 @@ class Report:
         """The page for all that has been added so far. It needs no other file and no network."""
         total = self._statuses.total()
         if not total:
-            return _page(self.title, [_paragraph("There are no fits.")])
+            return _page(self._title, [_paragraph("There are no fits.")])
         counts = {name: self._statuses[name] for name in _MEANINGS if self._statuses[name]}
         parts = [
             _paragraph(f"{total:,} fit{'s' * (total != 1)} of {self._method}."),
@@ -163,7 +163,7 @@ class Report:
             cards = [self._picture(panel, colours or palette([panel])) for panel in own]
             parts.append(_section(heading, f"{text} {key}".strip(), cards))
             key = ""  # once is enough
-        return _page(self.title, parts)
+        return _page(self._title, parts)
 
     def _check(self, result: Fits) -> None:
         method, model = f"{result.model.name}: {result.noise.description}", result.model
@@ -200,7 +200,7 @@ class Report:
             if shown < self._statuses[name]:
                 text += f" These are a random {shown} of {self._statuses[name]:,}."
             found.append((f"Not ok: {name}", text, examples.items))
-        return [(*words, [panel for _, panel in items]) for *words, items in found if items]
+        return [(head, text, [panel for _, panel in own]) for head, text, own in found if own]
 
     def _key(self, panels: list[Panel]) -> str:
         """What the pictures of fits show."""

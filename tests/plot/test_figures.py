@@ -149,6 +149,32 @@ def test_a_predictor_with_few_values_gives_a_curve_for_each():
     assert figure.axes[1].get_xlabel() == "fitted value"
 
 
+def test_a_text_predictor_has_the_same_colour_in_every_picture():
+    def offset_line(x, a, b, c):
+        t, band = x
+        return a + b * t + c * (band == "g")
+
+    odd = r"_$\nonsense$"
+    band = np.array(["g", odd] * 5 + ["g"] * 9 + ["r"])
+    table = {"id": np.repeat([1, 2], 10), "mjd": hogg.x, "band": band}
+    table["y"] = 2 * hogg.x + 50 * (band == "g")
+    columns = {"x": ["mjd", "band"], "y": "y", "by": "id"}
+    result = jaxfit.fit_table(offset_line, table, **columns, p0=[0, 1, 1])
+    gallery = result.plot(residuals=False, band=None)
+    gallery.savefig(BytesIO())
+    first, second = gallery.axes
+    assert legend_of(gallery) == [odd, "g", "r"]
+    assert gallery.get_supxlabel() == "mjd"
+    assert artist(first, "g").get_color() == artist(second, "g").get_color()
+    assert artist(first, odd).get_color() != artist(second, "r").get_color()
+    for label, offset in ("g", 50), ("r", 0):
+        x, line = curves_by_label(second)[label]
+        assert_allclose(line, 2 * x + offset, 1e-6)
+    axes = pyplot.figure().add_subplot()
+    result[1].plot(ax=axes, band=None)
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == ["g", "r"]
+
+
 def test_a_complex_curve_shows_its_two_parts():
     x = np.linspace(0, 1, 10)
     result = jaxfit.fit(lambda x, a: a * (x + 2j * x**2), x, 3 * (x + 2j * x**2), 0.1, p0=[1])
