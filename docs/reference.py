@@ -16,6 +16,7 @@ BESIDES = (  # what is public, though not at the top of the package
     "api.solve.Solved",
     "inference.diagnostics.Diagnostics",
     "inference.compare.Comparison",
+    "inference.inverse.Inverse",
     "plot.report.Report",
 )
 WIDTH = 100

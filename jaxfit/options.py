@@ -21,15 +21,22 @@ F = TypeVar("F", bound=Callable)
 class Clip:
     """Drop the points that are too far from the model, refit, and repeat."""
 
-    k: float
+    k: float | None = None
     """The threshold, in standard deviations. Without ``sigma`` those are the residuals' own."""
     scale: Literal["sigma", "robust"] = "sigma"
     """``"robust"`` widens a given sigma to the residuals' scale, for a model that fits roughly."""
     readmit: bool = False
     """Whether a point that was dropped may come back."""
+    fdr: float | None = None
+    """In place of ``k``, the false-discovery rate Q of Motulsky and Brown's ROUT, such as 0.01."""
 
     def __post_init__(self) -> None:
-        check_positive("clip", self.k)
+        if self.fdr is None:
+            check_positive("clip", self.k)
+        elif (self.k, self.scale, self.readmit) != (None, "sigma", False):
+            raise ValueError("Clip takes either fdr, or k with its scale and readmit.")
+        else:
+            check_rate("fdr", self.fdr)
         check_choice("clipping scale", self.scale, ("sigma", "robust"))
 
 
@@ -102,7 +109,7 @@ class Options:
     def settings(self, dtype: np.dtype, absolute: bool) -> Settings:
         """The numbers that the solver reads as it runs."""
         real = dtype.type
-        k = real(self.clip.k if self.clip else np.inf)
+        k = real((self.clip and self.clip.k) or np.inf)
         return Settings(
             real(self.tol), np.int32(self.max_iter), np.bool_(absolute), k, np.False_, real(0)
         )
@@ -147,3 +154,8 @@ def check_positive(name: str, value: Any, kind: type = Real) -> None:
     if isinstance(value, bool) or not isinstance(value, kind) or not value > 0:  # type: ignore
         noun = "whole number" if kind is Integral else "number"
         raise ValueError(f"{name} must be a positive {noun}, not {value!r}.")
+
+
+def check_rate(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 < value < 1:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a share between 0 and 1, as 0.05 for 5%, not {value!r}.")

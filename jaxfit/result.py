@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from jaxfit.inference.compare import Comparison
     from jaxfit.inference.diagnostics import Diagnostics
+    from jaxfit.inference.inverse import Inverse
 
 # The modules behind the methods are imported on first use, to keep `fit` quick to load.
 
@@ -181,13 +182,68 @@ class FitResult:
         """
         return self._fits.predict(x, offset)
 
+    def invert(
+        self,
+        y: Any,
+        *,
+        which: Literal["first", "last"] | None = None,
+        kind: Literal["confidence", "prediction"] = "confidence",
+        sigma: ArrayLike | None = None,
+        replicates: int = 1,
+    ) -> "Inverse":
+        """``(x, stderr)``: where each fitted curve has the value ``y``, within its tested range.
+
+        Parameters
+        ----------
+        y : a number, (M,) or (..., M)
+            The values, such as the readings of unknowns on a standard curve.
+        which
+            The crossing to give if a curve takes the value more than once. By default it is NaN.
+        kind
+            ``"confidence"`` takes y as exact. ``"prediction"`` adds the noise of a reading.
+        sigma : broadcasts against y
+            That noise. By default it is typical of the curve's fitted points.
+        replicates
+            The number of readings that each y is the mean of.
+
+        Examples
+        --------
+        >>> import jaxfit
+        >>> standards = jaxfit.fit(jaxfit.models.line, [0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> print(standards.invert([4, 9]).x.round(6))
+        [1.5 nan]
+        """
+        from jaxfit.inference.inverse import invert
+
+        return invert(self._fits, y, which, kind, sigma, replicates)
+
+    def hits(self, fdr: float = 0.05, min_effect: float | None = None) -> "pandas.DataFrame":
+        """A table of which curves respond: their keys, ``effect``, ``p_flat``, ``q_flat``, ``call``.
+
+        ``effect`` is the fitted change from the lowest x to the highest, and ``q_flat`` is
+        ``p_flat`` after Benjamini and Hochberg's correction over all of these curves. ``call`` is
+        ``up``, ``down``, ``flat`` or ``unclear``.
+
+        Parameters
+        ----------
+        fdr
+            The share of the curves that are called up or down which may be false discoveries.
+        min_effect
+            The least size of effect that is called, in the unit of y.
+        """
+        from jaxfit.inference.screening import hit_columns
+        from jaxfit.inference.tables import with_keys
+
+        table = with_keys(hit_columns(self._fits, fdr, min_effect), self.keys, self._fits.coords)
+        return table.to_pandas(integer_object_nulls=True)
+
     def derive(self, /, *names: str, **functions: Callable | str) -> "FitResult":
         """The result with further entries in ``params`` and ``stderr``.
 
         Parameters
         ----------
         *names
-            The model's own quantities, such as ``"t_peak"`` or ``"ic50"``.
+            The model's own quantities, such as ``"t_peak"``, ``"ic50"`` or ``"ec90"``.
         **functions
             ``jax.numpy`` functions that ask by argument name for parameters, ``x_min``, ``x_max``
             or other quantities.

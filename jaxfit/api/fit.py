@@ -129,7 +129,8 @@ def fit(
     trials : for each point
         For the binomial family, the trials of which ``y`` counts the successes.
     clip
-        Drop the points that are this many sigma from the fit, refit, and repeat. See ``Clip``.
+        Drop the points that are this many sigma from the fit, refit, and repeat. See ``Clip``,
+        which also has ROUT.
     loss
         A robust loss, as SciPy defines it. The errors then come from a sandwich estimate.
     loss_scale : for each curve
@@ -182,7 +183,12 @@ def fit_quietly(model: Callable, x: Any, y: Any, sigma: Any = None, **options: A
 def run(job: Job) -> Fits:
     """Solve a job, and gather what its result needs."""
     with progress_bar(job.options.progress, len(job.curves)) as advance:
-        fits = Fits.of(*solve_with_priors(job, advance))
+        if job.options.clip and job.options.clip.fdr:
+            from jaxfit.inference.rout import fit_with_rout
+
+            fits = fit_with_rout(job, job.options.clip.fdr, advance)
+        else:
+            fits = Fits.of(*solve_with_priors(job, advance))
     if fits.model.ties:
         from jaxfit.inference.derive import with_ties
 

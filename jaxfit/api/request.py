@@ -73,7 +73,10 @@ def make_setup(
     source: Source, length: int, noise: Noise, parameters: Parameters, options: Options
 ) -> Setup:
     """What to compile for. A model that is not pointwise is examined at this ``length``."""
-    clip, function = options.clip, source.for_length(length)[0]
+    function = source.for_length(length)[0]
+    clip: Any = (
+        options.clip if options.clip and options.clip.k else None
+    )  # ROUT is not the solver's
     linear = noise.quadratic and not parameters.log_priors
     linear = linear and function.is_linear(parameters.free, parameters.n_model)
     return Setup(
@@ -145,6 +148,8 @@ def _check_source(source: Source, curves: Curves, options: Options) -> None:
         _check_float32(curves)
     if options.x_sigma is not None and (source.point != () or not source.pointwise):
         raise ValueError("x_sigma needs a pointwise model of a single predictor, given to `fit`.")
+    if options.clip and options.clip.fdr and not source.pointwise:
+        raise ValueError("Clip(fdr=...) needs a pointwise model. Give a threshold, Clip(k).")
     if options.y_cov is not None and not source.pointwise and not curves.present().all():
         raise ValueError(
             "y_cov cannot be combined with missing points in a model that is not pointwise."

@@ -110,6 +110,8 @@ def solve(
 
 
 def _solve(model: Callable | str, x: Any, y: Any, sigma: Any, checked: Options) -> Solved:
+    if checked.clip and checked.clip.fdr:
+        raise ValueError("solve does not take Clip(fdr=...). Give a threshold, Clip(k).")
     dtype = precision(checked)
     if dtype == jnp.float64 and not jax.enable_x64.value:
         raise ValueError(

@@ -13,6 +13,7 @@ from jaxfit.inference.residuals import FitsSample, positions, tail_of, wald_reac
 from jaxfit.options import check_choice
 
 KINDS = "confidence", "prediction"
+_ONE_SIGMA = 0.15865525393145707  # the probability beyond it
 _BLOCK = 2**15  # points whose arithmetic stays in the cache
 
 
@@ -37,7 +38,7 @@ def flat_band(
     reach, noise = wald_reach(fits, level), fits.noise
     if setting is not None:
         of_noise = noise.prediction(FitsSample(fits), tail_of(level))
-    values, variances = _linearise(fits, curves)
+    values, variances = linearise(fits, curves)
 
     # A block's limits overwrite what they came from, to spare the memory.
     for rows in in_blocks(np.arange(len(curves)), curves.lengths, _BLOCK):
@@ -65,7 +66,7 @@ def check_band(fits: Fits, kind: str, sigma: Any = None, trials: Any = None) -> 
         raise ValueError("sigma cannot be combined with family, which gives the variance itself.")
 
 
-def _linearise(fits: Fits, curves: Curves) -> tuple[np.ndarray, np.ndarray]:
+def linearise(fits: Fits, curves: Curves) -> tuple[np.ndarray, np.ndarray]:
     """The model's value at each point, with any offset, and its variance per unit of dispersion."""
     count = len(fits.model.names)
     values = per_point(fits.source, curves, fits.values[:count])
@@ -78,6 +79,14 @@ def _linearise(fits: Fits, curves: Curves) -> tuple[np.ndarray, np.ndarray]:
     kernel = Variance(fits.setup.least_squares(free, qr=not fits.model.built_in))
     inputs = Root(root[np.less(fits.parameters.free, count)], blind).inputs(fits.values[:count])
     return values, per_point(fits.source, curves, inputs, kernel)
+
+
+def reading_errors(
+    fits: Fits, mean: np.ndarray, setting: np.ndarray, curve: np.ndarray
+) -> np.ndarray:
+    """The standard deviations of new points: half the range that holds one sigma's share."""
+    low, high = fits.noise.prediction(FitsSample(fits), _ONE_SIGMA)(mean, setting, curve)
+    return (high - low) / (2 * fits.noise.critical_value(_ONE_SIGMA, fits.solution.dof)[curve])
 
 
 def noise_setting(

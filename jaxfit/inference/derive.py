@@ -1,9 +1,10 @@
 """Functions of the parameters, with their errors by linear propagation."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,10 +14,13 @@ from jax import Array
 from jaxfit.batch.map_curves import map_curves
 from jaxfit.batch.source import Source, source_for
 from jaxfit.data.curves import Curves
+from jaxfit.inference.bands import reading_errors
 from jaxfit.inference.fits import Fits, fixed_names, has_solution
 from jaxfit.inference.propagation import Root, Variance, covariance_root, scaled_error
+from jaxfit.inference.refits import blocks
+from jaxfit.inference.residuals import FitsSample
 from jaxfit.models.base import Model, python_name
-from jaxfit.models.dose_response import WithinDoses, note_codes, within_doses
+from jaxfit.models.dose_response import WithinDoses, auc, note_codes, within_doses
 from jaxfit.parameters import Parameters
 from jaxfit.solver.objective import LeastSquares
 from jaxfit.solver.points import Chunk
@@ -24,6 +28,8 @@ from jaxfit.solver.problem import Problem, Setup
 from jaxfit.status import unknown
 
 RANGE = "x_min", "x_max", "x_min_positive"
+_BLOCK = 2**19  # points worked on at a time
+_PERCENT = r"(?<=^ec)\d+(\.\d+)?"
 
 
 class Quantity(NamedTuple):
@@ -33,6 +39,7 @@ class Quantity(NamedTuple):
     positive: bool  # its intervals are on the log scale
     angle: bool = False  # it is in radians, and its intervals run on across the turn's end
     extended: Source | None = None  # the same, if that differs when carried on beyond the doses
+    is_auc: bool = False  # it is the curve's mean over the log doses
     notes: tuple[str, ...] = ()  # for a dose that has a value only within those: see WithinDoses
 
     @property
@@ -55,6 +62,8 @@ def read_quantities(
                 'in derive("ic50", ratio=function).'
             )
     for name, wanted in {**dict(zip(names, names, strict=True)), **functions}.items():
+        if name in fits.names and name == wanted and _own_quantity(model, name):
+            continue  # ec50 is among the ecNN, and is there already
         if name in fits.names:
             raise ValueError(
                 f"{name} is a parameter already, so it cannot name a derived quantity."
@@ -64,23 +73,40 @@ def read_quantities(
                 f"The model {model.name} has no quantities of its own. Give a function of its "
                 f"parameters instead: derive({name}=function)."
             )
-        if isinstance(wanted, str) and wanted not in model.quantities:
+        if isinstance(wanted, str) and not _own_quantity(model, wanted):
             raise unknown(f"quantity of {model.name}:", wanted, model.quantities)
         if not isinstance(wanted, str) and not callable(wanted):
             raise TypeError(f"{name} must be a function of the parameters, not {wanted!r}.")
         own = isinstance(wanted, str)
         others = () if own else tuple((k, q.source.model.function) for k, q in found.items())
         formula = _Formula(model, *_noise_names(fits), fixed, name, wanted, others)
-        function = model.quantities[wanted] if own else wanted
+        function = _own_quantity(model, wanted) if own else wanted
         notes = function.notes if isinstance(function, WithinDoses) else ()
         found[name] = Quantity(
             _traced(formula, fits),
-            positive=own and wanted in model.positive_quantities,
+            positive=own and _family_of(model, wanted) in model.positive_quantities,
             angle=own and wanted in model.angles,
             extended=_traced(replace(formula, extrapolate=True), fits) if has_doses else None,
+            is_auc=function is auc,
             notes=notes,
         )
     return {name: quantity for name, quantity in found.items() if quantity is not earlier.get(name)}
+
+
+def _family_of(model: Model, name: str) -> str:
+    """The key in the model's quantities. One such as ``ecNN`` stands for any percentage."""
+    return name if name in model.quantities else re.sub(_PERCENT, "NN", name, count=1)
+
+
+def _own_quantity(model: Model, name: str) -> Any:
+    """The function for one of the model's own quantities, or None."""
+    function = model.quantities.get(key := _family_of(model, name))
+    if function is None or not re.search(r"^ecNN(_\d+)?$", key):
+        return function
+    percent = float(number[0]) if (number := re.search(_PERCENT, name)) else 0
+    if not 0 < percent < 100:
+        raise ValueError(f"{key} needs a percentage between 0 and 100, as in ec90, not {name}.")
+    return partial(function, percent)
 
 
 def with_ties(fits: Fits) -> Fits:
@@ -127,12 +153,44 @@ def with_quantities(fits: Fits, quantities: Mapping[str, Quantity]) -> Fits:
         codes[note_key(name)] = np.where(has_solution(fits), code, 0).astype(np.int8)
         value, error = (np.where(code == 0, array, np.nan) for array in found[name])
         found[name] = value, error
+    for name in (
+        name for name, quantity in quantities.items() if quantity.is_auc and fits.snapshot
+    ):
+        value, error = found[name]
+        for rows, part in blocks(fits, _BLOCK, ~np.ravel(fits.ok)):
+            with np.errstate(all="ignore"):
+                error[rows] = np.fmin(error[rows], _auc_error_bound(part))
     return replace(
         fits,
         derived={**fits.derived, **found},
         remembered={**fits.remembered, **codes},
         quantities={**fits.quantities, **quantities},
     )
+
+
+def _auc_error_bound(fits: Fits) -> np.ndarray:
+    """An error for the mean over log doses that needs no parameter to be determined.
+
+    It is that of the trapezoid rule on the points, Σ w²σ², together with the doubt about where
+    between two doses the curve makes its change Δ, which adds (Δ·gap)²/12.
+    """
+    sample = FitsSample(fits)
+    curve, x = sample.each(np.arange(len(sample.curves))), sample.columns["x"].astype(float)
+    points = np.flatnonzero(sample.used & (x > 0))
+    points = points[np.lexsort((x[points], curve[points]))]
+    curve, log, mean = curve[points], np.log(x[points]), sample.mean[points]
+    variance = reading_errors(fits, mean, fits.noise.settings_of(sample.curves)[points], curve) ** 2
+
+    # Replicates are averaged, which leaves one entry for each dose.
+    firsts = np.flatnonzero(np.diff(curve, prepend=-1) | (np.diff(log, prepend=0) != 0))
+    variance = 1 / np.add.reduceat(1 / variance, firsts) if len(firsts) else variance
+    curve, log, mean = curve[firsts], log[firsts], mean[firsts]
+    gap = np.where(np.diff(curve, append=-1) == 0, np.diff(log, append=0), 0)  # to the next dose
+    terms = ((gap + np.roll(gap, 1)) / 2) ** 2 * variance + (
+        np.diff(mean, append=0) * gap
+    ) ** 2 / 12
+    squares, span = (np.bincount(curve, each, len(sample.curves)) for each in (terms, gap))
+    return np.sqrt(squares) / span
 
 
 def evaluate(
@@ -210,8 +268,10 @@ class _Formula:
         known: dict[str, Any] = {**dict(zip(RANGE, x[0], strict=True)), **params}
         for index, name in enumerate(self.of_noise, len(params)):
             known[name] = jnp.sqrt(values[index]) if index in self.squared else values[index]
-        own, others = self.model.quantities, dict(self.others)
-        function = own[self.function] if isinstance(self.function, str) else self.function
+        own, others, function = self.model.quantities, dict(self.others), self.function
+        if isinstance(function, str):
+            function = _own_quantity(self.model, function)
+        assert callable(function)
         asked, doses = {}, False
         if isinstance(function, WithinDoses):
             function, known["fixed"], doses = function.dose, self.fixed, True
@@ -223,7 +283,7 @@ class _Formula:
                 asked[name] = known[spelt[name]]
             elif name in others:
                 asked[name] = replace(others[name], extrapolate=self.extrapolate)(x, *values)
-            elif name in own and name != self.function:
+            elif _own_quantity(self.model, name) and name != self.function:
                 asked[name] = replace(self, name=name, function=name, others=())(x, *values)
             elif argument.default is argument.empty:
                 raise unknown(f"argument of {self.name}:", name, [*known, *{**own, **others}])

@@ -287,13 +287,14 @@ class Fits:
 
             keys = pa.concat_tables([part.keys for part in parts])
         whole = all(part.snapshot for part in parts)
+        clipped = any(part.kept is not None for part in parts)
         return replace(
             first,
             shape=solution.status.shape,
             solution=solution,
             start=start,
             groups=join_labels([part.groups for part in parts]),
-            kept=np.hstack([p.used_points for p in parts]) if whole and first.setup.clip else None,
+            kept=np.hstack([p.used_points for p in parts]) if whole and clipped else None,
             snapshot=Snapshot.of(Job.concatenate([part.job for part in parts])) if whole else None,
             derived=dict(zip(first.derived, derived, strict=True)),
             remembered=remembered,

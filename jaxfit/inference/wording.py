@@ -122,8 +122,8 @@ def _bad_data(single: Fits) -> str:
     found += [cause for cause, faulty in whole.items() if faulty]
     if found:
         return f"has {' and '.join(found)}"
-    if "y_cov" in columns:
-        return "has a y_cov that is singular to within rounding, or not positive definite"
+    if single.noise.unusable:
+        return f"has {single.noise.unusable}"
     return (
         "has a start or fixed value that is not finite, bounds that cross, or values that overflow"
     )

@@ -98,7 +98,20 @@ def _ic50(
     return jnp.where((einf - e0) * slope > 0, jnp.nan, jnp.where(crosses, dose, jnp.inf))
 
 
-def _auc(
+def _ecx(percent: float, ec50: Array, slope: Array, asymmetry: Array | float = 1.0) -> Array:
+    """The dose that gives this share of the full effect."""
+    return ec50 * jnp.exp((_log_odds(0.5, asymmetry) - _log_odds(percent / 100, asymmetry)) / slope)
+
+
+def _pec50(ec50: Array) -> Array:
+    return -jnp.log10(ec50)
+
+
+def _log_ec50(ec50: Array) -> Array:
+    return jnp.log10(ec50)
+
+
+def auc(
     e0: Array,
     einf: Array,
     ec50: Array,
@@ -136,8 +149,14 @@ _COMMON: dict[str, Any] = {
     "linear": ("e0", "einf"),
     "levels": ("e0", "einf"),
     "scales": ("ec50",),
-    "quantities": {"ic50": WithinDoses(_ic50, undefined="rising"), "auc": _auc},
-    "positive_quantities": ("ic50",),
+    "quantities": {
+        "ic50": WithinDoses(_ic50, undefined="rising"),
+        "auc": auc,
+        "ecNN": _ecx,
+        "pec50": _pec50,
+        "log_ec50": _log_ec50,
+    },
+    "positive_quantities": ("ic50", "ecNN"),
     "dimensions": {"e0": Y, "einf": Y, "ec50": X, "slope": ONE, "asymmetry": ONE},
 }
 

@@ -18,12 +18,14 @@ COLUMNS = tuple(
 )
 """The options that have a value for each point, and that a noise model reads."""
 
+_ROUT = "Clip(fdr=...)"
 _CONFLICTS = {
     "family": ("sigma", "y_cov", "x_sigma", "scatter", "loss", "absolute_sigma"),
     "link": ("y_cov", "x_sigma", "scatter", "loss"),
     "offset": ("y_cov", "x_sigma", "scatter", "loss"),
     "y_cov": ("sigma", "x_sigma", "scatter", "loss", "clip"),
     "loss": ("scatter", "clip"),
+    _ROUT: ("family", "link", "offset", "scatter", *LIMITS),
     **dict.fromkeys(LIMITS, ("family", "link", "offset", "y_cov", "x_sigma", "loss")),
 }
 _NEEDS = {"xy_corr": "x_sigma", "x_sigma": "sigma", "loss_scale": "loss", "groups": "shared"}
@@ -61,6 +63,7 @@ def _given(options: Options, has_sigma: bool) -> set[str]:
         "link": options.link not in (None, "identity"),
         "loss": options.loss != "linear",
         "scatter": options.scatter,
+        _ROUT: bool(options.clip and options.clip.fdr),
     }
     return {name for name, flag in flags.items() if flag}
 

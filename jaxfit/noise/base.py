@@ -87,6 +87,7 @@ class Noise(Objective):
     columns: ClassVar[tuple[str, ...]] = ()  # the arguments for each point that it reads
     setting: ClassVar[str | None] = "sigma"  # the argument that describes a new point's noise
     fewest_to_simulate: ClassVar[int] = 0  # degrees of freedom, for simulations to vary enough
+    unusable: ClassVar[str | None] = None  # what a curve has, if ``prepare`` marks it as bad
     cost_name: ClassVar[str] = "chi2"
     mean_name: ClassVar[str] = "y"
     misfit_name: ClassVar[str | None] = None  # if it is not the residual, over any given sigma

@@ -86,6 +86,7 @@ class Correlated(Gaussian):
 
     columns = ("y_cov",)
     pointwise = False
+    unusable = "a y_cov that is singular to within rounding, or not positive definite"
 
     def prepare(self, points: Points, columns: dict[str, Any]) -> Points:
         def whitener(covariance: Array, keep: Array) -> Array:

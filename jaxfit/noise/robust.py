@@ -15,17 +15,19 @@ from jaxfit.noise.base import Noise, Prediction, Sample
 from jaxfit.noise.gaussian import normal_limits
 from jaxfit.solver import levenberg_marquardt as lm
 from jaxfit.solver.covariance import Solution
+from jaxfit.solver.groups import Groups
 from jaxfit.solver.linalg import Factors, eliminate
 from jaxfit.solver.normal_equations import NormalEquations, matmul
 from jaxfit.solver.objective import MakeTask, NoiseParameter, Predict, Terms
 from jaxfit.solver.points import Points, Summary
 from jaxfit.solver.problem import Problem
-from jaxfit.solver.scale import count, readings_of, robust_scale
+from jaxfit.solver.scale import Readings, count, readings_of, robust_scale
 from jaxfit.status import Status
 
 _LEAST_CURVATURE = 0.2  # as a share of the slope
 _SCALE_TOLERANCE = 1e-5  # the relative change at which a scale has settled
 _SCALE_ROUNDS = 50
+_ONE_SIGMA = 0.6827  # the share of Gaussian residuals that are within it
 _MEDIAN_WORTH = 0.5  # of the degrees of freedom, for a scale that comes from a median
 _FEWEST_DOF = 3  # to which that may lower them
 
@@ -103,8 +105,7 @@ class Robust(Noise):
             counted = (problem.points.weight > 0) & (state.status < Status.NONFINITE)
             parameters = count(counted, groups) - make_task(problem, summary, state.status).dof
             counted &= jnp.isfinite(misfit)
-            spread = robust_scale(misfit, counted, readings, groups, parameters, interpolates=True)
-            return jnp.fmax(LOSSES[self.loss].tuning * spread, smallest)
+            return jnp.fmax(self._scale(misfit, counted, readings, groups, parameters), smallest)
 
         def refit(state: lm.State, weighting: tuple[Array, Array], stragglers: Array) -> tuple:
             scale, rounds = weighting
@@ -118,6 +119,12 @@ class Robust(Noise):
         weighting = scale_at(state), jnp.zeros_like(state.status)
         state, (scale, _) = lm.refit_until_settled(refit, state, weighting, stragglers)
         return state, problem.with_own(scale)
+
+    def _scale(
+        self, misfit: Array, counted: Array, readings: Readings, groups: Groups, parameters: Array
+    ) -> Array:
+        spread = robust_scale(misfit, counted, readings, groups, parameters, interpolates=True)
+        return LOSSES[self.loss].tuning * spread
 
     def score(self, solution: Solution) -> np.ndarray:
         """Costs at different scales cannot be compared, so then the smaller scale wins."""
@@ -214,6 +221,21 @@ class Robust(Noise):
 
     def chi2_is_testable(self, sample: Sample) -> np.ndarray | bool:
         return self.absolute
+
+
+@dataclass(frozen=True)
+class Lorentzian(Robust):
+    """The robust fit of ROUT: a Cauchy loss at the residuals' robust standard deviation, RSDR."""
+
+    def _scale(
+        self, misfit: Array, counted: Array, readings: Readings, groups: Groups, parameters: Array
+    ) -> Array:
+        """RSDR = P68·N/(N − K), for K parameters. A given sigma is only ever widened."""
+        n = count(counted, groups)
+        p68 = robust_scale(misfit, counted, readings, groups, parameters, False, _ONE_SIGMA)
+        return jnp.maximum(p68 * n / jnp.maximum(n - parameters, 1), self.absolute).astype(
+            p68.dtype
+        )
 
 
 def _working_curvature(slope: Array, curvature: Array) -> Array:

@@ -1,5 +1,6 @@
 """A scale for the residuals that outliers cannot inflate, and tied readings cannot collapse."""
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,7 +19,6 @@ _SLACK = 0.02  # steps by which a rounded reading may miss, after a change of un
 _DIVISIONS = 4  # of Euclid's algorithm
 _FINE = 5  # a step is fine if the readings are at least so many times as large
 
-_MEDIAN_OF_HALF_NORMAL = 0.6744897501960817
 _NEAR = 0.2  # steps, within which a residual is one step long
 _SHORT = 4  # points for each parameter, below which those that a fit passes through matter
 
@@ -150,8 +150,11 @@ def robust_scale(
     groups: Groups,
     parameters: Array,
     interpolates: bool,
+    share: float = 0.5,
 ) -> Array:
     """The median of ``|misfit|`` over a group's ``counted`` points, as a standard deviation.
+
+    With another ``share`` it is that quantile, likewise scaled for Gaussian noise.
 
     A fit that ``interpolates``, as a robust loss does once its scale is small, passes through a
     point for each of its ``parameters``. On a short curve those would be the median, so all but one
@@ -164,9 +167,16 @@ def robust_scale(
         among = once(jnp.where(turn == 0, counted, telling))
         short = interpolates & (count(among, groups) < _SHORT * parameters)
         skipped = jnp.where(short, jnp.maximum(parameters - 1, 0), 0)
-        lower, upper = middle_values(size, among, groups, skipped)
-        median = jnp.where(upper < jnp.inf, (lower + upper) / 2, lower)
-        return jnp.maximum(scale, median / _MEDIAN_OF_HALF_NORMAL)
+        if share == 0.5:
+            lower, upper = middle_values(size, among, groups, skipped)
+            fraction: Array | float = 0.5
+        else:  # skip so many that the middle ones are those on each side of the quantile
+            total = count(among, groups)
+            place = skipped + (total - skipped - 1) * share
+            lower, upper = middle_values(size, among, groups, 2 * (jnp.floor(place) + 1) - total)
+            fraction = (place % 1).astype(size.dtype)
+        quantile = jnp.where(upper < jnp.inf, lower + fraction * (upper - lower), lower)
+        return jnp.maximum(scale, quantile / NormalDist().inv_cdf((1 + share) / 2))
 
     # The larger of the medians over all points and over those off the plateaus, if there are any.
     turns = 1 + (count(telling) < count(counted)).any()

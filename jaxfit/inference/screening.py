@@ -1,0 +1,70 @@
+"""Calling hits in a screen: which curves respond, and which way, with false discoveries held."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.inference.derive import evaluate, read_quantities
+from jaxfit.inference.fits import Fits
+from jaxfit.inference.likelihood import p_flat
+from jaxfit.options import check_positive, check_rate
+
+CALLS = "up", "down", "flat", "unclear"
+
+
+def effects(fits: Fits) -> np.ndarray:
+    """Flat: each fitted curve's change from its lowest x to its highest."""
+    if fits.source.point != () or not fits.source.pointwise:
+        raise ValueError("Hits need a pointwise model of a single predictor, such as a dose.")
+    model = fits.model
+
+    def effect(x_min: Array, x_max: Array, **params: Array) -> Array:
+        return jnp.diff(
+            jnp.broadcast_to(model.function(jnp.stack([x_min, x_max]), *params.values()), 2)
+        )
+
+    return evaluate(fits, read_quantities(fits, (), {" effect": effect}))[" effect"][0]
+
+
+def hit_columns(fits: Fits, fdr: float, min_effect: float | None) -> list[tuple[str, Any]]:
+    """The columns of ``FitResult.hits``."""
+    check_calling(fdr, min_effect)
+    effect, p = effects(fits), p_flat(fits)
+    q, call = call_hits(effect, p, fdr, min_effect)
+    return [("effect", effect), ("p_flat", p), ("q_flat", q), ("call", call)]
+
+
+def check_calling(fdr: float, min_effect: float | None) -> None:
+    check_rate("fdr", fdr)
+    if min_effect not in (None, 0):
+        check_positive("min_effect", min_effect)
+
+
+def call_hits(
+    effect: np.ndarray, p: np.ndarray, fdr: float, min_effect: float | None
+) -> tuple[np.ndarray, Any]:
+    """Each curve's q-value and its call, from a whole catalog's effects and p-values."""
+    import pyarrow as pa
+
+    q = q_values(p)
+    significant, large = q <= fdr, np.abs(effect) >= (min_effect or np.finfo(float).tiny)
+    hit = significant & large
+    # A curve is flat if it has no large effect or, where no size is named, no significant one.
+    flat = ~np.isnan(q + effect) & (~large if min_effect else ~significant)
+    codes = np.select([hit & (effect > 0), hit & (effect < 0), flat], [0, 1, 2], 3)
+    return q, pa.array(CALLS).take(codes.astype(np.int8))
+
+
+def q_values(p: np.ndarray) -> np.ndarray:
+    """Benjamini and Hochberg's: the least of m·pⱼ/j over the ranks j from a p-value's own on.
+
+    A NaN is no test, and is not counted in m.
+    """
+    tested = np.flatnonzero(~np.isnan(p))
+    order = tested[np.argsort(p[tested])]
+    q = np.full(len(p), np.nan)
+    bounds = p[order] * len(order) / np.arange(1, len(order) + 1)
+    q[order] = np.minimum.accumulate(bounds[::-1])[::-1]
+    return q
