@@ -218,7 +218,7 @@ class FitResult:
         return invert(self._fits, y, which, kind, sigma, replicates)
 
     def hits(self, fdr: float = 0.05, min_effect: float | None = None) -> "pandas.DataFrame":
-        """A table of which curves respond: their keys, ``effect``, ``p_flat``, ``q_flat``, ``call``.
+        """Which curves respond: a table of keys, ``effect``, ``p_flat``, ``q_flat`` and ``call``.
 
         ``effect`` is the fitted change from the lowest x to the highest, and ``q_flat`` is
         ``p_flat`` after Benjamini and Hochberg's correction over all of these curves. ``call`` is

@@ -74,9 +74,7 @@ def make_setup(
 ) -> Setup:
     """What to compile for. A model that is not pointwise is examined at this ``length``."""
     function = source.for_length(length)[0]
-    clip: Any = (
-        options.clip if options.clip and options.clip.k else None
-    )  # ROUT is not the solver's
+    clip: Any = options.clip if options.clip and options.clip.k else None  # and not ROUT
     linear = noise.quadratic and not parameters.log_priors
     linear = linear and function.is_linear(parameters.free, parameters.n_model)
     return Setup(

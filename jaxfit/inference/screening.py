@@ -21,11 +21,10 @@ def effects(fits: Fits) -> np.ndarray:
     model = fits.model
 
     def effect(x_min: Array, x_max: Array, **params: Array) -> Array:
-        return jnp.diff(
-            jnp.broadcast_to(model.function(jnp.stack([x_min, x_max]), *params.values()), 2)
-        )
+        ends = model.function(jnp.stack([x_min, x_max]), *params.values())
+        return jnp.diff(jnp.broadcast_to(ends, 2))
 
-    return evaluate(fits, read_quantities(fits, (), {" effect": effect}))[" effect"][0]
+    return evaluate(fits, read_quantities(fits, (), {"fitted effect": effect}))["fitted effect"][0]
 
 
 def hit_columns(fits: Fits, fdr: float, min_effect: float | None) -> list[tuple[str, Any]]:

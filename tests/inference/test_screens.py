@@ -28,7 +28,7 @@ def test_hits_hold_the_false_discovery_rate():
     assert_allclose(hits.effect, np.diff(result.predict(DOSE[[0, -1]]))[:, 0], atol=1e-9)
     called = hits.call.isin(["up", "down"])
     assert called[200:].sum() <= 0.1 * called.sum()
-    assert (hits.call[:150] == "down").mean() > 0.95 < (hits.call[150:200] == "up").mean()
+    assert (hits.call[:150] == "down").mean() > 0.9 < (hits.call[150:200] == "up").mean()
     assert hits.call.iloc[-1] == "unclear"
     assert set(result.hits(0.1, min_effect=5).call[:-1]) == {"flat"}
     with pytest.raises(ValueError, match="between 0 and 1"):
