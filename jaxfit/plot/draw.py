@@ -167,7 +167,7 @@ def _draw_points(
         ecolor=colour or FAINT,
         elinewidth=0.7,
         rasterized=crowded,
-        label=label,
+        label=label if dots.any() else None,
     )
 
     edge = np.clip(y, *axes.get_ybound())

@@ -408,7 +408,7 @@ def _quality(single: Any, series: list[Series]) -> tuple[str, ...]:
 def _estimates(single: Fits, limits: Mapping[str, Any], level: float) -> tuple[str, ...]:
     """The fitted and derived values, to the digits that their errors warrant."""
     lines, quantities, parameters = [], single.quantities, single.parameters
-    notes = {single.names[index]: "prior" for index in parameters.priors}
+    notes = {single.names[index]: "with prior" for index in parameters.priors}
     notes |= {single.names[index]: "tied" for index in parameters.tied}
     for name in fitted_names(single):
         value, error = single.params[name], single.stderr[name]

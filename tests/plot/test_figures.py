@@ -116,7 +116,7 @@ def test_priors_and_ties_are_noted_and_need_no_degree_of_freedom():
     result = jaxfit.fit(models.polynomial(2), [0], [2], 1, priors=priors, tied=tied)
     lines = result.plot().legends[0].get_title().get_text().splitlines()
     # Halfway between the prior and the one point, with half of their variance.
-    assert {"1 point", "χ² 1", "c0 = 1.00 ± 0.71 (prior)"} <= set(lines)
+    assert {"1 point", "χ² 1", "c0 = 1.00 ± 0.71 (with prior)"} <= set(lines)
     assert any(line.endswith("± 2.0 (tied)") for line in lines)
 
 
