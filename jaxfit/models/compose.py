@@ -305,7 +305,8 @@ class _Quantity:
         return {
             key: self.others.get(key, key)
             for key, argument in inspect.signature(self.function).parameters.items()
-            if key not in own and argument.kind is not argument.VAR_KEYWORD
+            if key not in own
+            and argument.kind not in (argument.VAR_KEYWORD, argument.POSITIONAL_ONLY)
             if argument.default is argument.empty or key in self.others
         }
 
@@ -313,9 +314,11 @@ class _Quantity:
     def __signature__(self) -> inspect.Signature:
         kinds = inspect.Parameter
         extras = [kinds(name, kinds.KEYWORD_ONLY) for name in self._extras().values()]
-        return inspect.Signature([*extras, kinds("params", kinds.VAR_KEYWORD)])
+        asks = inspect.signature(self.function).parameters.values()
+        settings = [each for each in asks if each.kind is kinds.POSITIONAL_ONLY]  # as NN in ecNN
+        return inspect.Signature([*settings, *extras, kinds("params", kinds.VAR_KEYWORD)])
 
-    def __call__(self, /, **known: Any) -> Any:
+    def __call__(self, /, *settings: Any, **known: Any) -> Any:
         model, new = self.side
         own = _own_values(self.side, {name: known[name] for name in new.values()})
         asks = inspect.signature(self.function).parameters
@@ -325,4 +328,4 @@ class _Quantity:
         if "fixed" in extras:
             fixed = (n for n in model.names if n not in new or new[n] in extras["fixed"])
             extras["fixed"] = frozenset(fixed)
-        return self.function(**own, **extras)
+        return self.function(*settings, **own, **extras)

@@ -98,7 +98,7 @@ def _ic50(
     return jnp.where((einf - e0) * slope > 0, jnp.nan, jnp.where(crosses, dose, jnp.inf))
 
 
-def _ecx(percent: float, ec50: Array, slope: Array, asymmetry: Array | float = 1.0) -> Array:
+def _ecx(percent: float, /, ec50: Array, slope: Array, asymmetry: Array | float = 1.0) -> Array:
     """The dose that gives this share of the full effect."""
     return ec50 * jnp.exp((_log_odds(0.5, asymmetry) - _log_odds(percent / 100, asymmetry)) / slope)
 

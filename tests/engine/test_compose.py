@@ -130,6 +130,14 @@ def test_quantities_are_those_of_each_part():
     assert ic50 == pytest.approx(3, rel=1e-5)
 
 
+def test_each_phase_of_a_biphasic_curve_has_its_effective_doses():
+    dose = np.geomspace(1e-3, 1e4, 48)
+    y = 1 - 0.4 / (1 + 0.1 / dose) - 0.5 / (1 + (100 / dose) ** 2)
+    start = [1, 0.6, 0.1, 1, -0.5, 100, 2]
+    result = jaxfit.fit(hill + hill, dose, y, 0.01, p0=start).derive("ec90_1", "ec90_2")
+    assert_allclose([result.params["ec90_1"], result.params["ec90_2"]], [0.9, 300], rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("model", "given", "held"),
     [
