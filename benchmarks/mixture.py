@@ -136,7 +136,8 @@ def sarcoma(arguments: argparse.Namespace) -> None:
     for sampler in "HMC", "NUTS":
         chosen = posterior.sampler == sampler
         print(f"  {sampler}: {chosen.sum()} curves, {posterior.ok[chosen].sum()} ok")
-    responds = posterior.plain.solution.chi2 < 0.5 * posterior.plain.solution.flat_cost
+    plain = posterior._plain.solution
+    responds = plain.chi2 < 0.5 * plain.flat_cost
     print(
         f"  Hill explains half the variance of {responds.sum()}: {posterior.ok[responds].sum()} ok"
     )

@@ -111,11 +111,16 @@ def _own_quantity(model: Model, name: str) -> Any:
 
 def with_ties(fits: Fits) -> Fits:
     """The fits with their tied parameters worked out, which are reported as quantities are."""
+    return with_quantities(fits, tied_quantities(fits))
+
+
+def tied_quantities(fits: Fits) -> dict[str, Quantity]:
+    """Each tied parameter, as a function of the others."""
     model, quantities = fits.model, {}
     for name, function in model.ties.items():
         formula = _Formula(model, *_noise_names(fits), frozenset(), name, function, ())
         quantities[name] = Quantity(_traced(formula, fits), positive=False)
-    return with_quantities(fits, quantities)
+    return quantities
 
 
 def covariance_with_ties(fits: Fits) -> np.ndarray:

@@ -18,7 +18,7 @@ import jaxfit
 from jaxfit import models
 from jaxfit.api.request import make_job
 from jaxfit.data.arrays import numeric
-from jaxfit.mixture.request import make_request
+from jaxfit.mixture.specification import specify
 from jaxfit.options import Options
 from tests.engine.common import decay, decays, values
 
@@ -131,8 +131,8 @@ def test_a_loss_scale_without_sigma_is_in_the_unit_of_y():
 
 def test_the_mixtures_own_parameters():
     options = {"fixed": {"noise": 50 * u.mJy, "outlier_fraction": 10 * u.percent}}
-    request = make_request(models.line, X, Y * u.Jy, None, None, True, options)
-    assert_allclose(request.fixed[2:4, 0], [0.05, 0.1])
+    table = specify(models.line, X, Y * u.Jy, None, options).table
+    assert_allclose(table.fixed[2:4, 0], [0.05, 0.1])
 
 
 def test_a_result_takes_other_units():

@@ -8,8 +8,8 @@ from scipy import stats
 
 from benchmarks.calibration import PROBLEMS, calibrate
 from jaxfit import FitWarning, fit_mixture, models
-from jaxfit.mixture import sampling
-from jaxfit.mixture.sampler import Effort
+from jaxfit.mixture import stages
+from jaxfit.mixture.samplers import Transitions
 from tests import hogg
 
 # For these priors, a grid integration and a long emcee run agree on the quantiles below.
@@ -40,9 +40,9 @@ def test_hoggs_table_with_flat_priors(method):
 
 
 def test_chains_that_fail_are_run_again_or_are_not_ok(monkeypatch):
-    crawl = "HMC", Effort(steps=1, thinning=1, acceptance=1.5)
-    monkeypatch.setitem(sampling._LADDERS, "hmc", [crawl])
-    monkeypatch.setitem(sampling._LADDERS, "auto", [crawl, sampling._LADDERS["auto"][-1]])
+    crawl = "HMC", Transitions(leapfrog_steps=1, thinning=1, target_acceptance=1.5)
+    monkeypatch.setitem(stages._STAGES, "hmc", [crawl])
+    monkeypatch.setitem(stages._STAGES, "auto", [crawl, stages._STAGES["auto"][-1]])
     with pytest.warns(FitWarning, match="r_hat"):
         assert not fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y, method="hmc").ok
     rescued = fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y)

@@ -1,7 +1,6 @@
 """Batches, bad curves and the posterior's own methods."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -110,14 +109,15 @@ def test_a_prediction_at_the_data_takes_each_points_own_sigma(weak):
 
 def test_the_draws_need_not_be_kept(weak):
     lean = hoggs(keep_samples=False)
-    assert lean.draws is None
+    with pytest.raises(ValueError, match="keep_samples=True"):
+        _ = lean.samples
     assert lean.params == weak.params and lean.interval() == weak.interval()
     with pytest.raises(ValueError, match="keep_samples=True"):
         lean.band([1, 2])
 
 
 def test_parts_join_with_their_keys(grid):
-    parts = [replace(grid[i], keys=pa.table({"id": [3 * i, 3 * i + 1, 3 * i + 2]})) for i in (0, 1)]
+    parts = [grid[i].with_keys(pa.table({"id": [3 * i, 3 * i + 1, 3 * i + 2]})) for i in (0, 1)]
     whole = pickle.loads(pickle.dumps(Posterior.concatenate(parts)))
     table = whole.to_pandas()
     assert table["id"].tolist() == list(range(6))
@@ -157,7 +157,7 @@ def test_pictures_show_the_posterior(weak, grid):
     np.testing.assert_array_equal(dots.get_offsets(), np.c_[hogg.x, hogg.y])
     np.testing.assert_array_equal(dots.get_array(), weak.outlier_probability)
     assert len(grid.plot().axes) == 6 + 1  # and the colour bar
-    named = replace(weak, keys=pa.table({"id": [r"$\nonsense$"]})).plot()
+    named = weak.with_keys(pa.table({"id": [r"$\nonsense$"]})).plot()
     named.draw_without_rendering()
     assert named.axes[0].get_title() == r"$\nonsense$"
     assert weak.plot(ax=named.axes[0]) is named

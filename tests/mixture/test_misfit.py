@@ -6,9 +6,9 @@ import pytest
 from scipy import stats
 
 from jaxfit import FitWarning, Status, fit_mixture, models
+from jaxfit.batch.source import source_for
 from jaxfit.data.curves import Curves
-from jaxfit.mixture.resolution import least_noise
-from jaxfit.mixture.runs import Readings, signal_runs
+from jaxfit.mixture.misfit import FittedPoints, least_noise, signal_runs
 from tests import hogg
 
 X = np.arange(20.0)
@@ -82,16 +82,19 @@ def test_supernovae_keep_their_peaks(reference_data):
         assert posterior[index].predict(t[index]).max() == pytest.approx(flux[index].max(), rel=0.1)
 
 
-def flagged(x, bumps, fitted=None):
+def flagged(x, bumps, fitted=None, limits=None):
     """The points in runs, if those in ``bumps`` lie so far off the curve and are outliers."""
     fitted = np.zeros(len(x)) if fitted is None else fitted
     off = np.zeros(len(fitted))
     off[list(bumps)] = list(bumps.values())
-    readings = Readings(fitted + off, fitted, np.full(len(off), 0.1), off != 0)
+    y, side = fitted + off, np.zeros(len(off))
+    for index, height in (limits or {}).items():
+        y[index], side[index] = height, 1
+    points = FittedPoints(y, fitted, np.full(len(off), 0.1), off != 0, side)
     order = np.random.default_rng(0).permutation(len(off))
     x = tuple(each[order] for each in x) if isinstance(x, tuple) else x[order]
     curves = Curves({"x": x}, (1,), np.array([0, len(off)]))
-    return sorted(order[signal_runs(curves, Readings(*(each[order] for each in readings)))])
+    return sorted(order[signal_runs(curves, points.take(order))])
 
 
 def test_which_runs_carry_the_signal():
@@ -103,6 +106,12 @@ def test_which_runs_carry_the_signal():
     assert not flagged(X, {4: 9, 5: 2, 6: 8, 7: 3}, 10 * X)
     bands = np.tile(X, 2), np.repeat([0, 1], 20)
     assert flagged(bands, {4: 5, 5: 9, 6: 4}, np.zeros(40)) == [4, 5, 6]
+
+
+def test_a_limit_breaks_a_run_only_if_it_is_deep_enough():
+    flare = {4: 5, 5: 9, 7: 8, 8: 4}
+    assert flagged(X, flare, limits={6: 20}) == [4, 5, 7, 8]
+    assert not flagged(X, flare, limits={6: 1})
 
 
 def test_replicates_are_a_run_only_at_an_end():
@@ -136,7 +145,7 @@ def test_rounded_readings_keep_their_noise():
     ],
 )
 def test_the_step_of_the_readings_is_found(y, step):
-    curves = Curves({"y": y.astype(float), "sigma": np.full(20, 2.0)}, (1,), np.array([0, 20]))
-    with np.errstate(all="ignore"):
-        least = least_noise(curves, np.full(20, 50.0))
+    columns = {"x": X, "y": y.astype(float), "sigma": np.full(20, 2.0)}
+    source = source_for(models.line, (), np.dtype(float))
+    least = least_noise(source, Curves(columns, (1,), np.array([0, 20])), np.full(20, 50.0))
     assert 2 * least * np.sqrt(2 * np.pi) == pytest.approx(step, abs=1e-3)

@@ -5,6 +5,7 @@ import numpyro.distributions as dist
 import pytest
 
 from jaxfit import fit_mixture, models
+from jaxfit.parameters import Prior
 from tests import hogg
 
 
@@ -36,6 +37,10 @@ def test_options_that_do_not_apply_are_refused_by_name(option):
         ({"priors": {"slope": (1, 0)}}, "low < high"),
         ({"priors": {"slope": dist.Poisson(2)}}, "continuous"),
         ({"priors": {"slope": dist.Normal(np.zeros(2))}}, "one number"),
+        ({"priors": {"slope": dist.Gamma(np.ones(2))}}, "one per curve"),
+        ({"priors": {"outlier_mean": Prior(0, -1)}}, "positive width"),
+        ({"priors": {"slope": (0, 1)}, "tied": {"slope": "intercept"}}, "slope is tied"),
+        ({"upper_limit": hogg.y}, "true or false"),
         ({"priors": {"slope": (0, 1)}, "fixed": {"slope": 2}}, "slope is fixed"),
         ({"priors": {"slope": (0, 1)}, "bounds": {"slope": (2, 3)}}, "no value"),
         ({"priors": {"outlier_fraction": (2, 3)}}, "no value"),
