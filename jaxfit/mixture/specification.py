@@ -8,6 +8,7 @@ as it is, with an axis of curves added to its arrays.
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -285,7 +286,7 @@ def _tabulate(
 
 def _for_each_curve(name: str, prior: Distribution, shape: tuple[int, ...]) -> Distribution:
     """A distribution of one number, whose arrays have gained a last axis of curves."""
-    count = int(np.prod(shape))
+    count = prod(shape)
     while isinstance(prior, ExpandedDistribution):
         prior = prior.base_dist
     if not prior.batch_shape:

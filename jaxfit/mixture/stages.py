@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
@@ -139,7 +140,7 @@ class _BatchRun:
         names = {*(variables.names[index] for index in variables.free), *plain.quantities}
         shape, keep = (count, sampling.chains, sampling.draws), sampling.keep_samples
         if keep is None:
-            keep = 8 * len(names) * np.prod(shape) <= _KEPT_BYTES
+            keep = 8 * len(names) * prod(shape) <= _KEPT_BYTES
         draws = {name: blank(*shape) for name in names} if keep else None
         found, points = Samples(statistics, draws, blank(curves.offsets[-1])), curves.offsets[-1]
         plain = replace(plain, shape=(count,), snapshot=None)
@@ -288,7 +289,7 @@ def _assess(
 
 def marginal(draws: np.ndarray, shares: np.ndarray = QUANTILES) -> Marginal:
     """Of ``(curves, chains, draws)``. The few for which a quantity is NaN are left out."""
-    ordered = np.sort(draws.reshape(len(draws), np.prod(draws.shape[1:])))
+    ordered = np.sort(draws.reshape(len(draws), prod(draws.shape[1:])))
     defined = ~np.isnan(ordered)
     count = defined.sum(1, keepdims=True)
     below, share = np.divmod(shares * (count - 1), 1)

@@ -185,7 +185,7 @@ def test_normal_priors_may_differ_from_curve_to_curve():
     x, y, sigma = hogg.x[4:], np.tile(hogg.y[4:], (2, 2, 1)), hogg.sigma_y[4:]
     priors = {"slope": dist.Normal(means, widths), "intercept": Prior(30.0, 100.0)}
     priors["outlier_fraction"] = (0, np.full(2, 1e-60))
-    posterior = fit_mixture(models.line, x, y, sigma, priors=priors)
+    posterior = fit_mixture(models.line, x, y, sigma, priors=priors, bounds={"scatter": (0, 0)})
 
     design = np.c_[x**0, x] / sigma[:, None]
     for row, column in np.ndindex(2, 2):
