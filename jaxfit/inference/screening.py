@@ -12,6 +12,8 @@ from jaxfit.inference.likelihood import p_flat
 from jaxfit.options import check_positive, check_rate
 
 CALLS = "up", "down", "flat", "unclear"
+OFF_CONTROL = "off_control"  # what a fit of normalised data remembers: see catalog.plates
+_FAR_FROM_CONTROL = 0.2  # as a share of the way to the blank, where no min_effect says how far
 
 
 def effects(fits: Fits) -> np.ndarray:
@@ -27,11 +29,16 @@ def effects(fits: Fits) -> np.ndarray:
     return evaluate(fits, read_quantities(fits, (), {"fitted effect": effect}))["fitted effect"][0]
 
 
+def control_offsets(fits: Fits) -> np.ndarray:
+    """Flat: how far each normalised curve lies from its control, where its shape cannot show it."""
+    return fits.remembered.get(OFF_CONTROL, np.zeros(len(fits.solution.status)))
+
+
 def hit_columns(fits: Fits, fdr: float, min_effect: float | None) -> list[tuple[str, Any]]:
     """The columns of ``FitResult.hits``."""
     check_calling(fdr, min_effect)
     effect, p = effects(fits), p_flat(fits)
-    q, call = call_hits(effect, p, fdr, min_effect)
+    q, call = call_hits(effect, p, fdr, min_effect, control_offsets(fits))
     return [("effect", effect), ("p_flat", p), ("q_flat", q), ("call", call)]
 
 
@@ -42,7 +49,7 @@ def check_calling(fdr: float, min_effect: float | None) -> None:
 
 
 def call_hits(
-    effect: np.ndarray, p: np.ndarray, fdr: float, min_effect: float | None
+    effect: np.ndarray, p: np.ndarray, fdr: float, min_effect: float | None, offset: Any = 0
 ) -> tuple[np.ndarray, Any]:
     """Each curve's q-value and its call, from a whole catalog's effects and p-values."""
     import pyarrow as pa
@@ -52,6 +59,7 @@ def call_hits(
     hit = significant & large
     # A curve is flat if it has no large effect or, where no size is named, no significant one.
     flat = ~np.isnan(q + effect) & (~large if min_effect else ~significant)
+    flat &= np.abs(offset) < (min_effect or _FAR_FROM_CONTROL)
     codes = np.select([hit & (effect > 0), hit & (effect < 0), flat], [0, 1, 2], 3)
     return q, pa.array(CALLS).take(codes.astype(np.int8))
 
