@@ -26,7 +26,7 @@ class Status(IntEnum):
     MAX_ITERATIONS = 3
     """The solver was still making progress after ``max_iter`` steps."""
     STALLED = 4
-    """No step lowers the cost, though its gradient is not zero."""
+    """No step lowers the cost, but this is not a minimum: the model may jump here."""
     NONFINITE = 5
     """The model is not finite at the start."""
     TOO_FEW_POINTS = 6

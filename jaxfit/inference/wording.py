@@ -145,12 +145,15 @@ def _undetermined(single: Fits) -> str:
     if single.dof <= 0:
         return "has no degree of freedom left"
     errors, model = single.stderr, single.model
-    loose = [name for name in single.names if not np.isfinite(errors[name])] or [
+    vague = [name for name in single.names if errors[name] > abs(single.params[name])]
+    infinite = [name for name in single.names if not np.isfinite(errors[name])]
+    scales = [
         name
         for name in single.names
-        if (name in model.scales and errors[name] > abs(single.params[name]))
+        if (name in model.scales and name in vague)
         or (name in model.logarithmic and single.at_bound[name])
     ]
+    loose = infinite or scales or vague
     return f"does not determine {', '.join(loose) or 'all of its parameters'}"
 
 

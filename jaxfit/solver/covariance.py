@@ -14,8 +14,9 @@ from jaxfit._backend.routines import once
 from jaxfit._backend.sums import SUM, add_up, fold
 from jaxfit.parameters import Box
 from jaxfit.solver import levenberg_marquardt as lm
+from jaxfit.solver import valleys
 from jaxfit.solver.groups import Groups
-from jaxfit.solver.linalg import Factors, System, eliminate
+from jaxfit.solver.linalg import Factors, QRFactor, System, eliminate
 from jaxfit.solver.normal_equations import diagonal, matmul
 from jaxfit.solver.points import Points, Summary
 from jaxfit.solver.problem import Problem
@@ -88,7 +89,8 @@ def conclude(
     dispersion = jnp.where(task.dof > 0, groups.total(squares) / task.dof, jnp.inf)
     dispersion = jnp.where(objective.absolute, 1, dispersion)
 
-    curvature = invert(system, groups, pinned, fitted)
+    side, flat = _side_of_kink(task, state)
+    curvature = invert(side, groups, pinned, fitted)
     own = objective.covariance(problem, state.params, curvature.factors)
     cov, dispersion = own or (curvature.inverse * once(dispersion), dispersion)
     unbounded = curvature.unbounded
@@ -99,14 +101,20 @@ def conclude(
 
     # A positive parameter is lost if it no longer has any effect, or ran to the end of its range.
     positive = parameters.among(parameters.logarithmic) & (box.low >= 0) & ~pinned
-    lost = positive & (groups.join(system.squares()[:-1]) < NO_EFFECT * dispersion)
+    column_squares = groups.join(system.squares()[:-1])
+    lost = positive & (column_squares < NO_EFFECT * dispersion)
     lost |= (at_low & box.own_low) | (at_high & box.own_high)
     relative = diagonal(cov) / values**2
     loose = (parameters.among(parameters.scales) & (relative > 1)) | (
         positive & (relative > BOUNDLESS)
     )
-    undetermined = (unbounded | lost | loose).any(0) | (spare <= 0)
+    undetermined = (unbounded | lost | loose).any(0) | (spare <= 0) | flat
     converged = state.status == Status.CONVERGED
+    undetermined &= converged
+    if problem.setup.qr and not task.linear:
+        effects = column_squares * (values / stretch) ** 2 / dispersion
+        at_rest = converged | (state.status == Status.STALLED)
+        undetermined |= at_rest & valleys.ran_away(values, diagonal(cov), effects)
     ill = _is_ill_conditioned(curvature) & ~lost.any(0)
 
     seen = summary.n_points > 0
@@ -114,7 +122,7 @@ def conclude(
         params=jnp.where(fitted, values, jnp.nan),
         cov=jnp.where(fitted, cov, jnp.nan),
         at_bound=fitted & (at_low | at_high) & ~pinned,
-        status=jnp.where(converged & undetermined, int(Status.UNDETERMINED), state.status),
+        status=jnp.where(undetermined, int(Status.UNDETERMINED), state.status),
         doubtful=groups.anywhere(fitted & (~converged | ill | state.quadratic.patched)),
         iterations=jnp.maximum(state.iterations, 0),
         chi2=jnp.where(fitted, chi2, jnp.nan),
@@ -130,6 +138,17 @@ def conclude(
         noise_settings=problem.values[-parameters.n_settings :] if parameters.n_settings else None,
         penalty=penalty,
     )
+
+
+def _side_of_kink(task: lm.Task, state: lm.State) -> tuple[System, Array | bool]:
+    """The JᵀJ to take the errors from, and whether the minimum is flat on one side of a kink."""
+    system = state.quadratic.system
+    if state.bundle is None or task.linear:
+        return system, False
+    assert isinstance(system, QRFactor)
+    side, flat = state.bundle.flattest_side(system)
+    # Another cost takes its errors from more than the rows that it was minimised with.
+    return side if task.least_squares else system, task.groups.anywhere(flat)
 
 
 def invert(system: System, groups: Groups, pinned: Array, present: Array) -> Curvature:

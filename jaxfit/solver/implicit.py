@@ -2,6 +2,8 @@
 
 At the solution the cost's gradient g(p, data) is zero, and stays so: H·dp + (∂g/∂data)·d(data) = 0,
 with H the exact Hessian. The iteration that found the solution plays no part.
+
+At a kink g is not zero, and is normal to the kink. The solution then moves along it: gᵀdp = 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,6 +50,7 @@ class Held(NamedTuple):
     bound: Array  # (P,): at a bound
     pinned: Array  # (P,): between equal bounds
     dof: Array
+    kink: Array  # whether the minimum is at one
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -77,19 +80,28 @@ def _attach_jvp(setup: Setup, primals: tuple, tangents: tuple) -> tuple[Found, F
 
     slope = jax.jacfwd(cost)
     pull = jax.jvp(partial(slope, found.params), (inputs,), (nudge,))[1]
-    step = -(_inverse(jax.jacfwd(slope)(found.params, inputs), held.bound) * pull).sum(1)
+    inverse = _inverse(jax.jacfwd(slope)(found.params, inputs), held.bound)
+    step = -(inverse * pull).sum(1)
+    normal = jnp.where(held.kink, slope(found.params, inputs), 0)
+    across = (inverse * normal).sum(1)
+    step -= across * (normal * step).sum() / jnp.where(held.kink, (normal * across).sum(), 1)
     moved = Found(step, *jax.jvp(statistics, (found.params, inputs), (step, nudge))[1])
     return found, select(held.ok, moved, jax.tree.map(jnp.zeros_like, found))
 
 
-def polish(setup: Setup, inputs: Inputs, params: Array, held: Held) -> Array:
-    """One exact Newton step, which takes a converged curve from the tolerance to rounding error."""
+def polish(setup: Setup, inputs: Inputs, params: Array, held: Held) -> tuple[Array, Array]:
+    """One exact Newton step, which takes a converged curve from the tolerance to rounding error.
+
+    Also gives whether the curve is at a kink, where that step would raise the cost.
+    """
     residuals = _residuals(setup, inputs, params)
     slope = jax.jacfwd(lambda params: (residuals(params, inputs) ** 2).sum())
     better = params - (_inverse(jax.jacfwd(slope)(params), held.bound) * slope(params)).sum(1)
     before, after = ((residuals(p, inputs) ** 2).sum() for p in (params, better))
-    harmless = after <= before * (1 + jnp.finfo(before.dtype).eps ** 0.75)
-    return jnp.where(held.ok & harmless, better, params)
+    eps, size = jnp.finfo(before.dtype).eps, ((inputs.points.y * inputs.points.weight) ** 2).sum()
+    harmless = after <= before * (1 + eps**0.75)
+    kink = held.ok & (after > before * (1 + eps**0.5) + eps * size)
+    return jnp.where(held.ok & harmless, better, params), kink
 
 
 def _residuals(setup: Setup, at: Inputs, solution: Array) -> Callable[[Array, Inputs], Array]:
@@ -153,13 +165,12 @@ def solve_chunk(
     inputs = Inputs(points, values, constants)
     low, high = lax.stop_gradient((chunk.inputs["low"][free], chunk.inputs["high"][free]))
     ok, pinned = solution.status == Status.CONVERGED, low == high
-    held = Held(ok, solution.at_bound | pinned, pinned, solution.dof)
+    held = Held(ok, solution.at_bound | pinned, pinned, solution.dof, kink=jnp.zeros_like(ok))
 
     axes = Inputs(-1, -1, None), -1, -1  # type: ignore[arg-type]
     polished = jax.vmap(partial(polish, setup), axes, -1)
-    params = jnp.fmin(
-        jnp.fmax(polished(lax.stop_gradient(inputs), solution.params, held), low), high
-    )
+    params, kink = polished(lax.stop_gradient(inputs), solution.params, held)
+    params, held = jnp.fmin(jnp.fmax(params, low), high), held._replace(kink=kink)
     found = Found(jnp.where(ok, params, solution.params), solution.chi2, solution.cov)
     found = jax.vmap(partial(attach, setup), axes, -1)(inputs, found, held)
     cov = (

@@ -16,8 +16,12 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
    (``_next_trial``).
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
-and theory", Lecture Notes in Mathematics 630). Arrays are ``(C,)`` unless they say otherwise.
-``once`` changes no value: it tells the compiler to store one.
+and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
+also copes with ``kinks`` and with endless ``valleys``. A first reading can skip ``bundle``,
+``cuts`` and ``valley``, which are None in the fast pass.
+
+Arrays are ``(C,)`` unless they say otherwise. ``once`` changes no value: it tells the compiler to
+store one.
 """
 
 from collections.abc import Callable
@@ -30,20 +34,17 @@ from jax import Array, lax
 from jaxfit._backend.routines import once, subroutine
 from jaxfit._backend.sums import add_up
 from jaxfit._backend.unrolling import while_loop
-from jaxfit.solver import trust_region
+from jaxfit.solver import kinks, trust_region, valleys
 from jaxfit.solver.groups import Groups
-from jaxfit.solver.linalg import Factors, System, gradient, solve
+from jaxfit.solver.linalg import Factors, QRFactor, System, gradient, solve
 from jaxfit.solver.normal_equations import WIDE, Cholesky, NormalEquations
-from jaxfit.solver.trust_region import POOR_RATIO, Region, constrained_step
+from jaxfit.solver.trust_region import Region, constrained_step, pressed
 from jaxfit.status import Status
 
 RUNNING = -1  # the status of a curve that has not ended
 POSTPONED = -2  # and of one that was left for a later call
 
 _ACCEPTABLE_RATIO = 1e-4  # of the actual to the predicted reduction, as in MINPACK
-_HOPELESS_RATIO = -1e4  # a step this bad is not worth correcting
-_PLAIN_ITERATIONS = 8  # most fits are over by then, and a correction would only delay them
-_CORRECTION_LENGTH = 0.05  # relative to the step that it corrects
 _RIDGE = 1e-3  # the cost of a logarithm's longest step, in variances of the noise
 _RIDGE_SHARE = 0.1  # and the most that it may be of the decrement
 _RIDGE_TOLERANCE = 1e-3  # a change of ridge that alters the decrement by less is ignored
@@ -97,6 +98,8 @@ class State(NamedTuple):
     step: Array  # (P, C): trial − params, which costs a GPU a launch to work out again
     predicted_reduction: Array  # of the cost, at the trial
     corrected: Array  # the trial is a refused one with a second-order correction
+    bundle: kinks.Bundle | None  # in the QR pass, points that were tried
+    valley: valleys.Valley | None  # in the QR pass, how the fit has been moving
 
 
 def select(condition: Array, yes: Any, no: Any) -> Any:
@@ -108,7 +111,7 @@ def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State
     """The state whose first iteration evaluates ``start``. ``form`` is the type of its system."""
     zero, size, count = jnp.zeros_like(start[0]), len(start) + 1, jnp.zeros_like(status)
     empty = form(jnp.zeros((size, size, *zero.shape), zero.dtype))
-    zeros = 0 * start
+    zeros, qr = 0 * start, isinstance(empty, QRFactor)
     return State(
         params=start,
         quadratic=QuadraticModel(zero, empty, zero > 0),
@@ -122,6 +125,8 @@ def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State
         step=zeros,
         predicted_reduction=zero,
         corrected=zero > 0,
+        bundle=kinks.Bundle.empty(start) if qr else None,
+        valley=valleys.Valley.at(start) if qr else None,
     )
 
 
@@ -143,20 +148,43 @@ def _iterate(task: Task, old: State) -> State:
     at_trial = task.evaluate(old.trial)
     state = once(_assess_trial(task, old, at_trial))
     # A correction sets out from the refused trial, and any other step from the best point.
-    origin, system = select(
-        state.corrected, (old.trial, at_trial.system), (state.params, state.quadratic.system)
+    origin, (cost, system, _) = select(
+        state.corrected, (old.trial, at_trial), (state.params, state.quadratic)
     )
-    newton = _gauss_newton(task, state, origin, system)
-    state = _with_decrement(old, state, newton.decrement)
+    cuts = None
+    if state.bundle is not None and not task.linear:
+        bundle = state.bundle.including(old.trial, *at_trial[:2], state.status == RUNNING)
+        state = state._replace(bundle=once(bundle))
+        cuts = state.bundle.cuts(origin, cost, system)
+    local = _Local(origin, system, cuts)
+
+    newton = _gauss_newton(task, state, local)
+    state = _with_progress(task, old, state, newton)
     status = jnp.where(state.status == RUNNING, _stopping_status(task, state), state.status)
     state = state._replace(status=status)
 
-    trial = _next_trial(task, state, origin, system, newton)
+    trial = _next_trial(task, state, local, newton)
     trial, step = once((trial, trial - state.params))
-    predicted = task.groups.total(system.gain(trial - origin))
+    predicted = task.groups.total(local.predicted_reduction(trial - origin))
     # A corrected step is held to what was predicted for it before the correction.
     predicted = jnp.where(state.corrected, old.predicted_reduction, predicted)
+    if state.bundle is not None and cuts is not None:
+        slack = jnp.fmin(cuts.slack(trial - origin), cuts.slack(newton.factors.step))
+        bundle = state.bundle.with_room(slack, state.params, old.trial, status == RUNNING)
+        state = state._replace(bundle=bundle)
     return state._replace(trial=trial, step=step, predicted_reduction=predicted)
+
+
+class _Local(NamedTuple):
+    """The model of the cost around the point that the next step sets out from."""
+
+    origin: Array  # (P, C)
+    system: Any  # a System: the quadratic model
+    cuts: kinks.Cuts | None  # what is known of kinks nearby
+
+    def predicted_reduction(self, step: Array) -> Array:
+        smooth = self.system.gain(step)
+        return smooth if self.cuts is None else smooth - self.cuts.heights(step).max(0)
 
 
 # Accepting or refusing the trial point
@@ -175,8 +203,8 @@ def _assess_trial(task: Task, old: State, at_trial: QuadraticModel) -> State:
     noise = _cost_noise(task, old)
     measurable = jnp.abs(old.predicted_reduction) > noise
     ratio = _reduction_ratio(actual_reduction, old.predicted_reduction, noise)
-    correctable = task.damped & (old.iterations >= _PLAIN_ITERATIONS) & ~old.corrected & measurable
-    correct = group_running & correctable & _needs_correction(ratio)
+    correctable = _correctable(task, old, ratio) & measurable
+    correct = group_running & correctable & valleys.needs_correction(old.valley, ratio)
     accept = group_running & ~correct & (first | (ratio > _ACCEPTABLE_RATIO))
     accept, correct = once((accept, correct))
 
@@ -190,15 +218,21 @@ def _assess_trial(task: Task, old: State, at_trial: QuadraticModel) -> State:
     radius = trust_region.updated_radius(old.radius, length, ratio, correctable, correct)
     opening = trust_region.first_radius(old.trial, scale, residual_norm, groups, running)
     opening = jnp.where(task.linear or not task.damped, jnp.inf, opening)
+    bundle, reopen = old.bundle, first
+    if old.bundle is not None:
+        bundle = old.bundle.after_trial(ratio, old.predicted_reduction, _variance(task, old), noise)
+        reopen |= bundle.in_use & ~old.bundle.in_use  # the region shrank for want of the cuts
     return old._replace(
         params=jnp.where(accept, old.trial, old.params),
         quadratic=quadratic,
         status=status,
         iterations=old.iterations + group_running,
         scale=scale,
-        radius=jnp.where(first, opening, radius),
+        radius=jnp.where(reopen, opening, radius),
         stagnant=jnp.where(first | (actual_reduction > noise), 0, old.stagnant + ~measurable),
         corrected=correct,
+        bundle=bundle,
+        valley=old.valley and old.valley.after_trial(ratio, correct),
     )
 
 
@@ -212,14 +246,10 @@ def _reduction_ratio(actual: Array, predicted: Array, noise: Array) -> Array:
     return jnp.where(unmeasurable, 1, jnp.where(predicted > 0, actual / predicted, -1))
 
 
-def _needs_correction(ratio: Array) -> Array:
-    """Whether a step gets a second-order correction before it is given up.
-
-    A long step along a curved valley ends on its side, at a distance from the floor that is of
-    second order in its length. A short step from there leads back down, which allows steps many
-    times as long as those that succeed unaided.
-    """
-    return (ratio < POOR_RATIO) & (ratio > _HOPELESS_RATIO)
+def _correctable(task: Task, old: State, ratio: Array) -> Array:
+    """Whether the trial may have a second-order correction before it is given up."""
+    first = task.damped & (old.iterations >= valleys.PLAIN_ITERATIONS) & ~old.corrected
+    return first if old.valley is None else first | old.valley.worth_repeating(ratio)
 
 
 # The Gauss-Newton step
@@ -232,38 +262,57 @@ class _GaussNewton(NamedTuple):
     decrement: Array  # its predicted reduction
     held: Array  # (P, C): the parameters that a bound keeps where they are
     ridge: Array  # (P, C): the least damping for the step that is taken
-    outdated: Array | bool  # ``factors`` had so much more ridge that they cannot serve for it
+    outdated: Array | bool = False  # ``factors`` had too much more ridge to serve for that step
+    weights: Array | None = None  # (K, C): of the cuts
 
 
-def _gauss_newton(task: Task, state: State, origin: Array, system: System) -> _GaussNewton:
-    """Solve (JᵀJ + ridge) d = Jᵀr for the parameters that are not pressed against a bound.
+def _gauss_newton(task: Task, state: State, local: _Local) -> _GaussNewton:
+    """Solve (JᵀJ + ridge) d = Jᵀr.
 
     A logarithm can run off to infinity for ever smaller reductions. A ridge of _RIDGE·s²/max_step²
     ends that, and is far too little to matter to a parameter that the data have any hold on.
     """
-    groups, downhill = task.groups, gradient(system, task.groups)
-    held = ((origin <= task.low) & (downhill <= 0)) | ((origin >= task.high) & (downhill >= 0))
     if task.max_step is None:
-        factors = solve(system, groups, held)
-        decrement = groups.total(system.gain(factors.step))
-        return _GaussNewton(factors, decrement, held, jnp.zeros_like(origin), False)
-
+        return _solve_within_bounds(task, state, local, None)
     ridge = once(_RIDGE * _variance(task, state))
-    factors = solve(system, groups, held, ridge / task.max_step**2)
-    decrement = once(groups.total(system.gain(factors.step)))
+    newton = _solve_within_bounds(task, state, local, ridge / task.max_step**2)
+    step, decrement = newton.factors.step, once(newton.decrement)
     # The step that is taken gets less, or it would crawl for the last of the way.
     less = jnp.minimum(ridge, _RIDGE_SHARE * decrement)
-    change = (ridge - less) * groups.dot(factors.step, factors.step / task.max_step**2)
+    change = (ridge - less) * task.groups.dot(step, step / task.max_step**2)
     outdated = change > _RIDGE_TOLERANCE * decrement
-    return _GaussNewton(factors, decrement, held, less / task.max_step**2, outdated)
+    return newton._replace(decrement=decrement, ridge=less / task.max_step**2, outdated=outdated)
 
 
-def _with_decrement(old: State, state: State, decrement: Array) -> State:
-    """Record the best point's decrement. Its fall is progress, even if the cost cannot show it."""
-    decrement = jnp.where(state.corrected, old.decrement, decrement)
-    contracted = decrement < _CONTRACTION * old.decrement
-    stagnant = jnp.where(contracted, old.stagnant, state.stagnant)
-    return state._replace(decrement=decrement, stagnant=stagnant)
+def _solve_within_bounds(
+    task: Task, state: State, local: _Local, ridge: Array | None
+) -> _GaussNewton:
+    """The step of the parameters that are not pressed against a bound."""
+    groups, (origin, system, cuts) = task.groups, local
+    on_bounds, none = (origin <= task.low, origin >= task.high), jnp.zeros_like(origin)
+    if cuts is None:
+        held = pressed(*on_bounds, gradient(system, groups))
+        factors = solve(system, groups, held, ridge)
+        return _GaussNewton(factors, groups.total(system.gain(factors.step)), held, none)
+    ridge, running = none if ridge is None else ridge, groups.anywhere(state.status == RUNNING)
+    step = kinks.gauss_newton(system, cuts, groups, on_bounds, ridge, running)
+    decrement = step.decrement(system, cuts, ridge, groups)
+    return _GaussNewton(step.factors, decrement, step.held, none, weights=step.weights)
+
+
+def _with_progress(task: Task, old: State, state: State, newton: _GaussNewton) -> State:
+    """Record what the stopping tests read. They are of the best point, not of a refused trial."""
+    decrement = jnp.where(state.corrected, old.decrement, newton.decrement)
+    # A fall of the decrement is progress, even if the cost cannot show it.
+    stagnant = jnp.where(decrement < _CONTRACTION * old.decrement, old.stagnant, state.stagnant)
+    bundle, valley = state.bundle, state.valley
+    if bundle is not None and newton.weights is not None:
+        current = (state.status == RUNNING) & ~state.corrected
+        bundle = bundle._replace(weights=jnp.where(current, newton.weights, bundle.weights))
+    if valley is not None:
+        cost = task.groups.total(state.quadratic.cost)
+        valley = valley.marked(state.params, cost, state.iterations, _variance(task, state))
+    return state._replace(decrement=decrement, stagnant=stagnant, bundle=bundle, valley=valley)
 
 
 # The stopping tests
@@ -275,6 +324,7 @@ def _stopping_status(task: Task, state: State) -> Array:
     converged = _within_tolerance(task, state) | (stalled & _at_noise_floor(task, state))
     status = jnp.where(state.iterations >= task.max_iter, int(Status.MAX_ITERATIONS), RUNNING)
     status = jnp.where(stalled, int(Status.STALLED), status)
+    status = jnp.where(_running_away(task, state, stalled), int(Status.UNDETERMINED), status)
     return jnp.where(converged, int(Status.CONVERGED), status).astype(state.status.dtype)
 
 
@@ -295,6 +345,21 @@ def _at_noise_floor(task: Task, state: State) -> Array:
         largest = _LARGEST_COST_NOISE * variance + _ROUNDING_MARGIN * rounding(task, state)
         noise = jnp.minimum(noise, largest)
     return state.decrement <= _CLOSE_ENOUGH * variance + _ROUNDING_MARGIN * noise
+
+
+def _running_away(task: Task, state: State, stalled: Array) -> Array | bool:
+    """Whether a parameter has doubled while the cost stayed level, and there is no end in sight.
+
+    A fit that nears a minimum has less left to gain than it has gained, and one that does not,
+    more. A logarithm's ridge hides that.
+    """
+    if (valley := state.valley) is None:
+        return False
+    logarithmic = task.max_step is not None and task.max_step < jnp.inf
+    doubled = valley.doubled(state.params, state.scale, _variance(task, state), logarithmic)
+    receding = state.decrement > valley.cost - task.groups.total(state.quadratic.cost)
+    away = task.groups.anywhere((doubled & (receding | logarithmic)).any(0))
+    return away & (stalled | valley.level_for_long(state.iterations))
 
 
 def _variance(task: Task, state: State) -> Array:
@@ -331,13 +396,12 @@ def _cost_noise(task: Task, state: State) -> Array:
 # The next trial point
 
 
-def _next_trial(
-    task: Task, state: State, origin: Array, system: System, newton: _GaussNewton
-) -> Array:
-    """``origin`` plus the best step within the trust region. It lands on a bound exactly."""
-    groups, to_low, to_high = task.groups, task.low - origin, task.high - origin
+def _next_trial(task: Task, state: State, local: _Local, newton: _GaussNewton) -> Array:
+    """The origin plus the best step within the trust region. It lands on a bound exactly."""
+    groups, (origin, system, cuts) = task.groups, local
+    to_low, to_high = task.low - origin, task.high - origin
     max_step = jnp.inf if task.max_step is None else task.max_step
-    radius = jnp.where(state.corrected, _CORRECTION_LENGTH, 1) * state.radius
+    radius = valleys.relative_length(state.valley, state.corrected) * state.radius
     region = Region(
         low=jnp.maximum(to_low, -max_step),
         high=jnp.minimum(to_high, max_step),
@@ -347,7 +411,10 @@ def _next_trial(
         ridge=newton.ridge,
     )
     running = groups.anywhere(state.status == RUNNING)
-    step = constrained_step(system, groups, region, newton.factors, running, newton.outdated)
+    adjust = cuts and (lambda factors, lanes: cuts.applied(factors, groups, lanes)[0])
+    step = constrained_step(
+        system, groups, region, newton.factors, running, newton.outdated, adjust
+    )
     if not task.damped:
         step *= jnp.minimum(1, state.radius / trust_region.length(step, state.scale, groups))
     return jnp.where(step <= to_low, task.low, jnp.where(step >= to_high, task.high, origin + step))

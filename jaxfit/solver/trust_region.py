@@ -6,6 +6,7 @@ method is Moré's ("The Levenberg-Marquardt algorithm: implementation and theory
 Mathematics 630), as in MINPACK's ``lmder``; the bounds are an addition.
 """
 
+from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -69,6 +70,11 @@ def updated_radius(
     return jnp.where(ratio > _GOOD_RATIO, jnp.maximum(radius, _GROWTH * step_length), radius)
 
 
+def pressed(at_low: Array, at_high: Array, downhill: Array) -> Array:
+    """The parameters that are on a bound, with the cost falling on its far side."""
+    return (at_low & (downhill <= 0)) | (at_high & (downhill >= 0))
+
+
 class Region(NamedTuple):
     """Where a step may go. All but ``radius`` are ``(P, C)``."""
 
@@ -108,10 +114,12 @@ def constrained_step(
     undamped: Factors | Cholesky,
     active: Array,
     outdated: Array | bool = False,
+    adjust: Callable | None = None,
 ) -> Array:
     """The ``(P, C)`` step of the ``active`` lanes, found by tightening the ``undamped`` one.
 
-    Where that is ``outdated`` it is solved for again even if it fits.
+    Where that is ``outdated`` it is solved for again even if it fits. ``adjust(factors, lanes)``
+    amends each solution, for a model of the cost that is more than the quadratic one.
     """
     scale, radius = region.scale, region.radius
 
@@ -140,6 +148,7 @@ def constrained_step(
         constraints = once(_Constraints(damping, *_stopped_at_first_bound(last, groups, region)))
         damping, held, shift = constraints
         factors = solve(system, groups, held, region.ridge + damping * scale**2, shift)
+        factors = adjust(factors, last.unsettled) if adjust else factors
         step = once(jnp.where(last.unsettled, factors.step, last.step))
         return check(constraints, factors, step, last.unsettled, last.rounds)
 
