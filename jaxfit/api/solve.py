@@ -20,7 +20,7 @@ from jaxfit.data.grids import grid_axes
 from jaxfit.models.base import Model, as_model
 from jaxfit.noise import choose_noise
 from jaxfit.options import Clip, Options, checks_keywords
-from jaxfit.solver.implicit import solve_chunk
+from jaxfit.solver.implicit import Lacking, solve_chunk
 from jaxfit.solver.points import Chunk
 from jaxfit.status import Status
 
@@ -139,15 +139,16 @@ def _solve(model: Callable | str, x: Any, y: Any, sigma: Any, checked: Options) 
     setup = make_setup(source, size, noise, named.parameters, checked)._replace(function=function)
 
     known = {**named.p0, **named.fixed}
-    guess = source.guess if known.keys() < {*described.names} else None
-    defaults = {
-        name: described.defaults.get(name, 1) for name in described.names if name not in known
-    }
+    absent = [name for name in described.names if name not in known]
+    bare = [name for name in absent if name not in described.defaults]
+    guess = source.guess if absent else None
+    lacking = Lacking(described.indices(absent), described.indices(bare), guess)
+    defaults = {name: described.defaults[name] for name in absent if name not in bare}
     inputs = {"start": per_curve(known), "low": per_curve(named.low), "high": per_curve(named.high)}
     chunk = Chunk(columns, jnp.full(prod(batch), size, jnp.int32), inputs)
     settings = checked.settings(dtype, noise.absolute)
     solution, values, cov, used = solve_chunk(
-        setup, guess, constants, settings, chunk, per_curve(defaults)
+        setup, lacking, constants, settings, chunk, per_curve(defaults)
     )
 
     def shaped(array: Array) -> Array:

@@ -23,7 +23,6 @@ from jaxfit.options import Options
 from jaxfit.parameters import Parameters
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.fit import fit_chunk
-from jaxfit.solver.guess import Guess, find_starts
 from jaxfit.solver.normal_equations import WIDE
 from jaxfit.solver.points import Chunk
 from jaxfit.solver.problem import Settings, Setup
@@ -140,12 +139,13 @@ class Job:
         rows: np.ndarray | None = None,
         groups: np.ndarray | None = None,
         progress: Callable[[int], Any] | None = None,
+        **more: np.ndarray,
     ) -> tuple[Any, np.ndarray | None]:
-        """Apply a kernel to the curves numbered ``rows``; ``start`` has a column for each."""
+        """Apply a kernel to the curves at ``rows``. ``start`` and ``more`` have a column each."""
         inputs = {**self.inputs, "low": self.low, "high": self.high}
         inputs = {name: _for_curves(values, rows) for name, values in inputs.items()}
         lengths = _for_curves(self.curves.lengths, rows)
-        per_curve = Chunk({}, lengths, inputs | {"start": start}, groups)
+        per_curve = Chunk({}, lengths, inputs | {"start": start, **more}, groups)
         return map_curves(kernel, self.source, self.curves, per_curve, common, rows, progress)
 
     def attempt(
@@ -250,23 +250,6 @@ class Fingerprint(NamedTuple):
         self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
     ) -> tuple[Array, None]:
         return fingerprints(chunk.columns, chunk.length), None
-
-
-class Start(NamedTuple):
-    """The model's guess. ``common`` is whether to score only its coarse grid."""
-
-    setup: Setup
-    guess: Guess
-
-    @property
-    def demands(self) -> Demands:
-        return demands_of(self.setup, len(self.guess.linear))
-
-    def __call__(
-        self, function: Function, tiling: Tiling, constants: Sequence, common: Array, chunk: Chunk
-    ) -> tuple[Array, None]:
-        setup = self.setup._replace(function=function)
-        return find_starts(setup, self.guess, tiling, constants, chunk, common), None
 
 
 def fingerprints(columns: dict[str, Any], length: Array) -> Array:

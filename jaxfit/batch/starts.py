@@ -1,64 +1,178 @@
-"""Where each curve's minimisations begin."""
+"""Where each curve's minimisations begin: at what is given, at a hint, or where a search ends."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
-from jaxfit.batch.job import Job, Start
+from jaxfit._backend.programs import Demands, Function
+from jaxfit._backend.sums import Tiling
+from jaxfit.batch.job import Job, demands_of, subset
+from jaxfit.batch.search import Searched, levels_of, rough_setup, search, structure
 from jaxfit.data.curves import compact
 from jaxfit.solver.covariance import Solution
+from jaxfit.solver.guess import Guess, best_hint
+from jaxfit.solver.points import Chunk
+from jaxfit.solver.problem import Setup
+from jaxfit.solver.search import Separable
 
 _ROUGH_ITERATIONS = 20  # of a fit that serves only as a start
+_MEMBERS = 0.15, 0.85  # the quantiles of a group whose shared values are tried, beside its median
 
 
-def first_starts(job: Job, coarse: bool = False) -> np.ndarray:
-    """``(starts, parameters, curves)``, the most promising first. If ``coarse``, just one."""
-    setup, starts = job.setup, job.start[None]
+class Starts(NamedTuple):
+    """The first starts. The flags are ``(curves,)``."""
+
+    values: np.ndarray  # (starts, all parameters, curves): the best first, and NaN where no more
+    hinted: np.ndarray  # it is a hint, so the curve is to be searched unless its fit is tight
+    searched: np.ndarray
+    lost: np.ndarray  # the search ran out in doubt, at a fit that plainly misses the signal
+
+
+class Hints(NamedTuple):
+    """The kernel that scores the model's guess, and solves for the linear parameters."""
+
+    setup: Setup
+    levels: tuple[int, ...]
+    guess: Guess | None
+    width: int  # how many are linear
+
+    @property
+    def demands(self) -> Demands:
+        return demands_of(self.setup, self.width)
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[Array, None]:
+        problem = Separable.of(self.setup._replace(function=function), tiling, constants, chunk)
+        given = chunk.inputs["start"]
+        values = best_hint(problem, self.guess, given, chunk.inputs["defaults"])
+        return problem.within_domain(values, self.levels, given), None
+
+
+def choose_starts(
+    job: Job, progress: Callable[[int], Any] | None = None, attempts: int | None = None
+) -> Starts:
+    """Every curve's starts. A curve is searched here unless hints may be enough for it."""
+    nobody = np.zeros(len(job.curves), bool)
     if not job.missing:
-        return agreed(job, starts)
+        return Starts(agreed(job, job.start[None]), nobody, nobody, nobody)
+    hints = _hints(job, job.start)
+    nonlinear = [] if job.setup.linear else list(structure(job).nonlinear)
+    hinted, searched = (np.isnan(compact(a)[nonlinear]).any(0) | nobody for a in (job.start, hints))
+    # The parts of a sum guess without regard to each other, and a guess knows nothing of priors.
+    if job.source.model.parts or job.parameters.priors:
+        searched = hinted
+    rows = with_their_groups(job, searched)
+    if job.groups is not None and not job.setup.linear and len(rows) < len(job.curves):
+        # Once the shared parameters have one value, the others can be guessed to suit it.
+        shared = job.parameters.mask(job.parameters.shared)
+        suited = _hints(job, np.where(shared, agreed(job, hints[None])[0], job.start))
+        hints = np.where(np.isin(job.groups, job.groups[rows]), hints, suited)
 
-    if guessing(job):
-        starts = guessed(job, job.start, coarse=coarse)
-        if job.parameters.shared:
-            # Once the shared parameters have one value, the others can be guessed to suit it.
-            shared = job.parameters.mask(job.parameters.shared)
-            starts = guessed(job, np.where(shared, agreed(job, starts[:1])[0], job.start))
-    elif not setup.linear and _is_linear(job):
-        starts = _completed(job, least_squares_start(job, job.start)[None], job.start)
-    else:
-        given = job.start if job.start.strides[-1] else job.start[:, :1]
-        starts = np.broadcast_to(_completed(job, given, given), starts.shape)
-    if job.parameters.priors and not setup.linear:
-        # The priors' centres are the first start of a model with no guess, and else the last.
-        centres = np.where(np.isnan(job.start), job.prior_centres, job.start)
-        centred = np.where(np.isnan(centres), starts[0], centres)[None]
-        starts = np.concatenate([starts, centred] if guessing(job) else [centred, starts])
-    return agreed(job, starts)
-
-
-def guessed(
-    job: Job, given: np.ndarray, rows: np.ndarray | None = None, coarse: bool = False
-) -> np.ndarray:
-    """The starts that the model's guess finds for the curves at ``rows``, to complete ``given``."""
-    kernel = guessing(job)
-    assert kernel
-    starts = job.run(kernel, given, np.bool_(coarse), rows)[0]
-    return _completed(job, starts[:1] if coarse else starts, given)
+    values, searched, lost = _completed(job, hints)[None], nobody.copy(), nobody.copy()
+    if len(rows):
+        found = searched_starts(job, rows, job.start[:, rows], hints[:, rows], attempts, progress)
+        values = np.concatenate([values, np.full((len(found.starts) - 1, *hints.shape), np.nan)])
+        values[..., rows], searched[rows], lost[rows] = found.starts, True, found.lost
+        values[0] = _completed(job, values[0])
+    return Starts(agreed(job, values), hinted & ~searched, searched, lost)
 
 
-def guessing(job: Job) -> Start | None:
-    """The kernel that runs the model's guess, if it has one and the job needs it."""
-    guess = job.source.guess if job.missing else None
-    if guess and ({*guess.anchors} & {*job.missing} or not job.setup.linear):
-        parameters = replace(job.parameters, n_shared=0, priors=(), log_priors=(), constraint=None)
-        return Start(job.setup.with_absolute(False)._replace(parameters=parameters), guess)
-    return None
+def first_starts(job: Job) -> np.ndarray:
+    """``(starts, parameters, curves)``: rough starts, at the cost of one attempt at most."""
+    return choose_starts(job, attempts=1).values[:1]
 
 
-def has_coarse_grid(job: Job) -> bool:
-    """Whether to begin with a few nodes of the guess, so that easy curves skip the rest."""
-    simple = job.groups is None and not job.setup.clip and not job.parameters.priors
-    return simple and job.source.model.coarse > 0 and guessing(job) is not None
+def searched_starts(
+    job: Job,
+    rows: np.ndarray,
+    given: np.ndarray,
+    first: np.ndarray,
+    attempts: int | None = None,
+    progress: Callable[[int], Any] | None = None,
+) -> Searched:
+    """``search``, for curves that may be in groups.
+
+    There each curve is first searched by itself. The shared parameters are then held at the
+    group's medians, and at the values of a few of its members, while the others are searched again.
+    """
+    alone = search(job, rows, given, first, attempts, progress)
+    for start in alone.starts:
+        _put_in_order(job, rows, start)
+    if job.groups is None:
+        return alone
+    groups, shared = job.groups[rows], job.parameters.mask(job.parameters.shared)
+    shared = shared & job.parameters.mask(job.parameters.free_in_model)
+    own = alone.starts[0]
+    telling = min(job.parameters.shared, key=lambda i: (i not in structure(job).nonlinear, i))
+    members = [own[:, _at_quantile(groups, own[telling], share)] for share in _MEMBERS]
+    starts = []
+    for common in agreed(replace(job, groups=groups), own[None])[0], *members:
+        low, high = np.array(job.low), np.array(job.high)
+        for side in low, high:
+            side[:, rows] = np.where(shared & ~np.isnan(common), common, side[:, rows])
+        held, begin = (np.where(shared, common, each) for each in (given, own))
+        starts.append(
+            search(replace(job, low=low, high=high), rows, held, begin, attempts).starts[0]
+        )
+    jointly = agreed(replace(job, groups=subset(job.groups, rows)), np.stack(starts))
+    return Searched(jointly, np.full(len(rows), np.nan), np.zeros(len(rows), bool))
+
+
+def _put_in_order(job: Job, rows: np.ndarray, values: np.ndarray) -> None:
+    """Sort terms that are alike, such as peaks by their centres, if nothing tells them apart."""
+    model, parameters = job.source.model, job.parameters
+    distinct = {*model.indices([*model.defaults]), *parameters.priors}
+    for terms in map(np.array, () if model.users_guess else structure(job).alike):
+        shared = np.isin(terms, parameters.shared)
+        if distinct & {*terms.flat} or (shared != shared[0]).any():
+            continue
+        start, low, high = (a[:, rows][terms] for a in (job.start, job.low, job.high))
+        same = [(side == side[0]) | (np.isnan(side) & np.isnan(side[0])) for side in (low, high)]
+        untold = (np.isnan(start) & same[0] & same[1]).all((0, 1))
+        order = values[terms[:, 0]].argsort(0)[:, None]
+        values[terms] = np.where(untold, np.take_along_axis(values[terms], order, 0), values[terms])
+
+
+def hints_kernel(job: Job, given: np.ndarray) -> Hints | None:
+    """The kernel, if the model has a guess to run or only linear parameters are left to find."""
+    model, guess = job.source.model, job.source.guess
+    setup = rough_setup(job)
+    if model.anchored:  # such as the mean time, which is that of all the points
+        setup = setup._replace(clip=False)
+    if job.setup.linear:
+        needed = {*model.indices(model.anchored)} & {*job.missing}
+        return Hints(setup, (), guess, 0) if guess and needed else None
+    linear, nonlinear = map(list, structure(job)[:2])
+    absent = np.isnan(compact(given)) & np.isnan(compact(_defaults(job)))
+    solvable = nonlinear and (absent[linear].any(0) & ~absent[nonlinear].any(0)).any()
+    return Hints(setup, levels_of(job), guess, len(linear)) if guess or solvable else None
+
+
+def _hints(job: Job, given: np.ndarray) -> np.ndarray:
+    """``given``, completed as far as the model's guess, its defaults and the priors allow."""
+    defaults, kernel = _defaults(job), hints_kernel(job, given)
+    if kernel is None or kernel.guess is None:
+        known = np.where(np.isnan(compact(given)), compact(defaults), compact(given))
+        given = np.broadcast_to(known, given.shape)
+    if kernel:
+        return job.run(kernel, given, defaults=defaults)[0]
+    if job.setup.linear or structure(job).nonlinear:
+        return given
+    return least_squares_start(job, job.start)
+
+
+def _defaults(job: Job) -> np.ndarray:
+    """The priors' centres, or else the signature's defaults, for the parameters that need them."""
+    defaults = np.array([[job.source.model.defaults.get(name, np.nan)] for name in job.names])
+    centres = compact(job.prior_centres)
+    defaults = np.where(np.isnan(centres), defaults, centres)
+    return np.broadcast_to(
+        np.where(job.parameters.mask(job.missing), defaults, np.nan), job.start.shape
+    )
 
 
 def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) -> list[np.ndarray]:
@@ -114,14 +228,16 @@ def with_solution(job: Job, start: np.ndarray, solution: Solution) -> np.ndarray
     return values
 
 
-def _completed(job: Job, starts: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """What the user gave; failing that ``starts``, then the signature's defaults, then 1."""
-    defaults = job.source.model.defaults
-    last_resort = [[defaults.get(name, 0 if job.setup.linear else 1)] for name in job.names]
-    wanted = np.isin(np.arange(len(job.names)), job.missing)[:, None] & np.isnan(compact(given))
-    if wanted.all() and np.isfinite(starts).all():
-        return starts
-    return np.where(wanted, np.where(np.isfinite(starts), starts, last_resort), given)
+def _completed(job: Job, values: np.ndarray) -> np.ndarray:
+    """The values with 1 where none was found, and with all that was not sought as it was given."""
+    missing = job.parameters.mask(job.missing)
+    found, given = compact(values), compact(job.start)
+    if missing.all() and np.isfinite(found).all():
+        return values
+    found = np.where(np.isfinite(found), found, 0 if job.setup.linear else 1)
+    sought = (missing & np.isnan(given)).any(0) & job.parameters.mask(job.parameters.free_in_model)
+    sought = (sought & ~np.isinf(given)) | (missing & np.isnan(given))
+    return np.broadcast_to(np.where(sought, found, given), values.shape)
 
 
 def _is_linear(job: Job) -> bool:
@@ -152,11 +268,23 @@ def agreed(job: Job, starts: np.ndarray) -> np.ndarray:
     """The starts with each shared parameter at its median over the group."""
     if job.groups is None:
         return starts
-    starts, groups = np.array(starts), job.groups
-    firsts = np.cumsum(np.bincount(groups)) - np.bincount(groups)
+    starts = np.array(starts)
     for start in starts:
         for index in job.parameters.shared:
-            known = np.bincount(groups, ~np.isnan(start[index])).astype(int)
-            middle = firsts + np.maximum(known - 1, 0) // 2
-            start[index] = start[index][np.lexsort((start[index], groups))[middle[groups]]]
+            start[index] = start[index][_at_quantile(job.groups, start[index], 0.5)]
     return starts
+
+
+def _at_quantile(groups: np.ndarray, values: np.ndarray, share: float) -> np.ndarray:
+    """For each curve, the one of its group whose value is at this quantile. NaNs do not count."""
+    firsts = np.cumsum(np.bincount(groups)) - np.bincount(groups)
+    last = np.maximum(np.bincount(groups, ~np.isnan(values)) - 1, 0)
+    rank = firsts + np.ceil(share * last - 0.5).astype(int)
+    return np.lexsort((values, groups))[rank[groups]]
+
+
+def with_their_groups(job: Job, flags: np.ndarray) -> np.ndarray:
+    """The numbers of the flagged curves, and of the others in their groups."""
+    if job.groups is not None:
+        flags = np.bincount(job.groups, flags)[job.groups] > 0
+    return np.flatnonzero(flags)

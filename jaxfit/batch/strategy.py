@@ -1,9 +1,10 @@
 """Which minimisations are run, so that easy curves are quick and hard ones are right.
 
-Every curve gets the fast solver from its best start. Those that this leaves in doubt get the
-model's other starts or, if it has none, a cautious run from the same one. A fit that misses the
-signal gets scattered starts too. The best of these is then finished by the QR solver, if it is
-still in doubt. Large errors in x get a wider search.
+1. Each curve gets the fast solver from its start: the user's, a hint, or what a search found.
+2. A fit from a hint that is not tight is checked by a search.
+3. A fit that failed from the user's start is run again with cautious steps.
+4. What is still in doubt is finished by the QR solver.
+5. With large errors in x, the minima on other branches of the curve are tried.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,14 +21,15 @@ from jaxfit.batch import branches
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.packing import length_classes
 from jaxfit.batch.resident import resident
+from jaxfit.batch.search import is_exact, search, structure, within_errors
 from jaxfit.batch.starts import (
-    first_starts,
-    guessed,
-    guessing,
-    has_coarse_grid,
+    choose_starts,
+    hints_kernel,
     nearly_settled,
     scattered_starts,
+    searched_starts,
     with_solution,
+    with_their_groups,
 )
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.fit import FAST_ITERATIONS
@@ -35,9 +37,11 @@ from jaxfit.status import Status
 
 _CROWD = 256  # curves in a group, among which some will always be slow
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
-_RESCUES = 16  # scattered starts for a curve whose guess was led astray
+_DECISIVE = 16.0  # the gain, in variances, for which a search overrules a user's own hint
+_FAILED = Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED
+_LANES = 2**14  # fits from further starts that are run at a time
 
-_CATALOG = 500  # among this many curves, some nearly always need the QR solver
+_CATALOG = 500  # among this many curves, some nearly always need the search and the QR solver
 _seen: set[int] = set()
 
 
@@ -61,54 +65,93 @@ def solve(job: Job, progress: Callable[[int], Any] | None = None) -> tuple[Outco
 
 def _solve(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     with resident(job.curves, job.groups):
-        return _search(job, progress)
+        return _minimize(job, progress)
 
 
-def _search(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
+def _minimize(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome, np.ndarray]:
     compile_ahead(job)
-    coarse, limit = has_coarse_grid(job), job.options.max_iter
-    starts = first_starts(job, coarse)
-    fast = min(limit, FAST_ITERATIONS)
+    starts, everyone = choose_starts(job, progress), np.arange(len(job.curves))
+    start, fast = starts.values[0], _fast_iterations(job)
     if job.groups is not None and not job.setup.linear and np.bincount(job.groups).max() > _CROWD:
-        starts = nearly_settled(job, starts[0], fast)[None]
-    best = job.attempt(starts[0], fast, groups=job.groups, progress=progress)
-    solution = best.solution
+        start = nearly_settled(job, start, fast)
+    counted = progress and starts.searched.any()
+    best = job.attempt(start, fast, groups=job.groups, progress=None if counted else progress)
+    if progress and counted:
+        progress(int((~starts.searched).sum()))
+    solution, lost = best.solution, starts.lost.copy()
+    _try(job, best, starts.values[1:], everyone)
 
-    several = coarse or len(starts) > 1
-    if several and len(rows := _rows(job, ~_well_measured(job, solution))):
-        others = guessed(job, job.start[:, rows], rows) if coarse else starts[1:, :, rows]
-        _try(job, best, others, rows, fast)
-        if job.groups is None and len(rows := rows[_misses_the_signal(solution, rows)]):
-            start, so_far = starts[0][:, rows], best.take(rows).solution
-            _try(job, best, scattered_starts(job.take(rows), start, so_far, _RESCUES), rows, fast)
-    if (job.options.starts or 1) > 1 and not job.setup.linear:
-        further = scattered_starts(job, starts[0], solution, (job.options.starts or 1) - 1)
-        _try(job, best, further, np.arange(len(job.curves)), fast)
+    if starts.hinted.any():
+        rows = with_their_groups(job, starts.hinted & ~_is_tight(job, solution))
+        lost[rows] = _search_further(job, best, start, rows, job.start[:, rows])
+    if (count := job.options.starts or 1) > 1 and not job.setup.linear:
+        _try_more_starts(job, best, start, count)
 
-    spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
-    if not several and not job.setup.linear and solution.status.any():
-        failed = np.isin(
-            solution.status, (Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED)
-        )
-        rows = _rows(job, failed & (solution.doubtful > 0) & ~spent)
-        _try(job, best, starts[..., rows], rows, fast, cautious=True)
+    spent = (solution.status == Status.MAX_ITERATIONS) & (fast == job.options.max_iter)
+    if not job.setup.linear and solution.status.any():
+        failed = np.isin(solution.status, _FAILED) & (solution.doubtful > 0) & ~spent
+        rows = with_their_groups(job, failed & ~starts.hinted & ~starts.searched)
+        _try(job, best, start[None, :, rows], rows, cautious=True)
 
-    _finish(job, best, starts[0], ~spent)
+    _finish(job, best, start, ~spent)
     if branches.has_errors_in_x(job):
         before = solution.params.copy()
-        rows = _rows(job, branches.ambiguous(job, solution))
+        rows = with_their_groups(job, branches.ambiguous(job, solution))
         # The fast solver cannot tell the minima of an ill-conditioned curve apart.
         qr = solution.doubtful[rows] > 0
-        _search_branches(job, best, starts[0], rows[~qr], qr=False)
-        _search_branches(job, best, starts[0], rows[qr], qr=True)
-        spent = (solution.status == Status.MAX_ITERATIONS) & (fast == limit)
-        _finish(job, best, starts[0], (solution.params != before).any(0) & ~spent)
-    return best, starts[0]
+        _search_branches(job, best, start, rows[~qr], qr=False)
+        _search_branches(job, best, start, rows[qr], qr=True)
+        spent = (solution.status == Status.MAX_ITERATIONS) & (fast == job.options.max_iter)
+        _finish(job, best, start, (solution.params != before).any(0) & ~spent)
+    if lost.any():
+        lost &= (solution.status == Status.CONVERGED) & (solution.chi2 > solution.flat_cost / 2)
+        solution.status[lost] = Status.UNDETERMINED
+    return best, start
+
+
+def _search_further(
+    job: Job,
+    best: Outcome,
+    start: np.ndarray,
+    rows: np.ndarray,
+    given: np.ndarray,
+    attempts: int | None = None,
+) -> np.ndarray:
+    """Search for better fits than these curves have. Tells for which the search was ``lost``."""
+    if not len(rows):
+        return np.zeros(0, bool)
+    so_far, model = best.take(rows).solution, job.source.model
+    found = searched_starts(job, rows, given, with_solution(job, start[:, rows], so_far), attempts)
+    if is_exact(job):
+        users = attempts is None and (model.users_guess or not model.guess)
+        gain = np.where(users & (so_far.status == Status.CONVERGED), _DECISIVE, 1e-6)
+        with np.errstate(all="ignore"):
+            no_better = found.cost > so_far.cost * (1 - gain / (so_far.dof + gain))
+        found.starts[..., no_better] = np.nan
+    _try(job, best, found.starts, rows)
+    return found.lost
+
+
+def _try_more_starts(job: Job, best: Outcome, start: np.ndarray, count: int) -> None:
+    """``starts=count``: so many attempts, in which the user's starts are redrawn too."""
+    everyone = np.arange(len(job.curves))
+    if structure(job).nonlinear:
+        given = np.where(job.parameters.mask(job.parameters.free_in_model), np.nan, start)
+        _search_further(job, best, start, everyone, given, count)
+    if not is_exact(job):  # this cost can have minima that least squares has not
+        _try(job, best, scattered_starts(job, start, best.solution, count - 1), everyone)
+
+
+def _fast_iterations(job: Job) -> int:
+    return min(job.options.max_iter, FAST_ITERATIONS)
 
 
 def _finish(job: Job, best: Outcome, start: np.ndarray, eligible: np.ndarray) -> None:
     """Hand the ``eligible`` curves that are in doubt to the QR solver."""
-    rows, limit = _rows(job, (best.solution.doubtful > 0) & eligible), job.options.max_iter
+    rows, limit = (
+        with_their_groups(job, (best.solution.doubtful > 0) & eligible),
+        job.options.max_iter,
+    )
     if len(rows):
         so_far = best.take(rows).solution
         onward = with_solution(job, start[:, rows], so_far)
@@ -122,14 +165,13 @@ def _search_branches(
     job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, qr: bool
 ) -> None:
     """Try further starts in rounds. A curve stays in while they keep ending at other minima."""
-    max_iter = min(job.options.max_iter, FAST_ITERATIONS)
     for round_ in range(branches.ROUNDS):
         if not len(rows):
             return
         so_far, rivalled = best.take(rows).solution, np.zeros(len(job.curves), bool)
         starts = branches.starts(job, rows, start[:, rows], so_far, round_, qr)
-        rivalled[rows] = _try(job, best, starts, rows, max_iter, qr=qr)
-        rows = _rows(job, rivalled)
+        rivalled[rows] = _try(job, best, starts, rows, qr=qr)
+        rows = with_their_groups(job, rivalled)
 
 
 def _try(
@@ -137,31 +179,30 @@ def _try(
     best: Outcome,
     starts: Sequence[np.ndarray] | np.ndarray,
     rows: np.ndarray,
-    max_iter: int,
     qr: bool = False,
     cautious: bool = False,
 ) -> np.ndarray:
     """Fit the curves at ``rows`` from each start, and keep whatever improves on ``best``.
 
-    With errors in x, tells for each whether some start ended at a rival minimum.
+    A start that is all NaN is passed over. With errors in x, tells for each curve whether some
+    start ended at a rival minimum.
     """
     rivalled = np.zeros(len(rows), bool)
-    if not len(rows):
-        return rivalled
-    groups, at_once = subset(job.groups, rows), max(1, 2**14 // len(rows))
-    for begin in range(0, len(starts), at_once):
-        batch = list(starts[begin : begin + at_once])
-        labels = join_labels([groups] * len(batch))
-        found = job.attempt(
-            np.hstack(batch), max_iter, np.tile(rows, len(batch)), labels, qr, cautious
-        )
-        for offset in range(0, len(batch) * len(rows), len(rows)):
-            rival = found.take(offset + np.arange(len(rows)))
-            holder = best.take(rows).solution
-            wins = np.flatnonzero(_beats(job, rival.solution, holder, groups))
+    at_once = max(1, _LANES // max(len(rows), 1))
+    for begin in range(0, len(starts) if len(rows) else 0, at_once):
+        batch = starts[begin : begin + at_once]
+        places = [np.flatnonzero(~np.isnan(start).all(0)) for start in batch]
+        if not len(lanes := np.concatenate(places)):
+            continue
+        values = np.hstack([start[:, at] for start, at in zip(batch, places, strict=True)])
+        labels = join_labels([subset(job.groups, rows[at]) for at in places])
+        found = job.attempt(values, _fast_iterations(job), rows[lanes], labels, qr, cautious)
+        for at, end in zip(places, np.cumsum([*map(len, places)]), strict=True):
+            rival, holder = found.take(np.arange(end - len(at), end)), best.take(rows[at]).solution
+            wins = np.flatnonzero(_beats(job, rival.solution, holder, subset(job.groups, rows[at])))
             if "x_sigma" in job.curves.columns:
-                rivalled |= branches.are_rivals(rival.solution, holder)
-            best.update(rows[wins], rival.take(wins))
+                rivalled[at] |= branches.are_rivals(rival.solution, holder)
+            best.update(rows[at[wins]], rival.take(wins))
     return rivalled
 
 
@@ -193,35 +234,20 @@ def _score(job: Job, solution: Solution) -> np.ndarray:
     )
 
 
-def _well_measured(job: Job, solution: Solution) -> np.ndarray:
-    """Curves that leave no room for another minimum: a tight, unbounded fit of every point."""
+def _is_tight(job: Job, solution: Solution) -> np.ndarray:
+    """Curves that leave no room for another minimum: a close, unbounded fit of every point."""
     parameters = job.parameters
     shapes = np.flatnonzero(np.isin(parameters.free, parameters.logarithmic + parameters.scales))
     with np.errstate(all="ignore"):
         # Where the model fits badly the errors mean little, so they are widened to match.
         excess = np.fmax(solution.chi2 / (solution.dof * solution.dispersion), 1)
         variance = solution.cov[shapes, shapes] * excess / solution.params[shapes] ** 2
-    tight = (variance < _WELL_MEASURED**2).all(0) & ~solution.at_bound.any(0)
-    settled = tight & (solution.status == Status.CONVERGED) & (solution.n_clipped == 0)
-    return settled | (solution.status >= Status.TOO_FEW_POINTS)
-
-
-def _misses_the_signal(solution: Solution, rows: np.ndarray) -> np.ndarray:
-    """Which of these curves vary far beyond their known errors, in a way that the fit misses.
-
-    A stray point far from the rest can lead every node of a guess astray.
-    """
-    chi2, dof = solution.chi2[rows], solution.dof[rows]
-    with np.errstate(all="ignore"):
-        poor = chi2 > 3 * (dof + 1) * solution.dispersion[rows]
-    return poor & (chi2 > solution.flat_cost[rows] / 2)
-
-
-def _rows(job: Job, flags: np.ndarray) -> np.ndarray:
-    """The flagged curves, with the others of their groups."""
-    if job.groups is not None:
-        flags = np.bincount(job.groups, flags)[job.groups] > 0
-    return np.flatnonzero(flags)
+        vouched = job.noise.absolute & within_errors(solution.chi2, solution.dof)
+    tight = (variance < _WELL_MEASURED**2).all(0) & (
+        vouched | ~(solution.chi2 > solution.flat_cost / 2)
+    )
+    tight &= (solution.status == Status.CONVERGED) & (solution.n_clipped == 0)
+    return (tight & ~solution.at_bound.any(0)) | (solution.status >= Status.TOO_FEW_POINTS)
 
 
 def _one_empty_curve(job: Job) -> Job:
@@ -241,25 +267,27 @@ def _one_empty_curve(job: Job) -> Job:
 
 
 def compile_ahead(job: Job) -> None:
-    """Where a guess comes before the fit, run each program once on one curve, all at once."""
-    guess = guessing(job)
-    if guess is None or job.groups is not None or not job.source.pointwise:
+    """Where starts are to be found, run each program once on one curve, all at once."""
+    if not job.missing or job.groups is not None or not job.source.pointwise:
         return
     machine = devices.machine()
     if machine.accelerated or devices.cores() == 1:  # on a GPU one curve has a program of its own
         return
-    qr = len(job.curves) >= _CATALOG and bool(guess.guess.linear) and not job.setup.linear
-    key = hash(
-        (guess, job.source.for_length(1)[0], qr, *job.curves.columns, *length_classes(job.curves))
-    )
-    if key in _seen:
+    hints, draws = hints_kernel(job, job.start), not job.setup.linear and structure(job).nonlinear
+    many = bool(draws) and len(job.curves) >= _CATALOG and job.source.model.built_in
+    unhinted = {*(draws or ())} & {*job.missing} - {
+        *job.source.model.indices([*job.source.model.defaults])
+    }
+    searches = bool(many or (unhinted and (not job.source.guess or job.source.model.parts)))
+    function, widths = job.source.for_length(1)[0], length_classes(job.curves)
+    key = hash((job.setup, hints, function, many, searches, *job.curves.columns, *widths))
+    if key in _seen or not (hints or searches):
         return
     _seen.add(key)
     rows, start = job.curves.lengths.argmax(0, keepdims=True), np.ones((len(job.start), 1))
-    runs: list[Callable] = [partial(job.attempt, start, 1, rows)]
-    if qr:
-        runs.append(partial(job.attempt, start, 1, rows, qr=True))
-    runs.append(partial(job.run, guess, start, np.True_, rows))
+    runs: list[Callable] = [partial(search, job, rows, start, start, 1)] * searches
+    runs += [partial(job.attempt, start, 1, rows, qr=qr) for qr in (False, True)[: 1 + many]]
+    runs += [partial(job.run, hints, start, None, rows, defaults=start)] if hints else []
 
     def work(_: int, queue: Iterator[Callable]) -> None:
         with jax.default_device(machine.devices[0]):  # the caller's choice holds only in its thread

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfit.batch.job import Job
-from jaxfit.batch.starts import with_solution
+from jaxfit.batch.starts import choose_starts, with_solution
 from jaxfit.batch.strategy import solve
 from jaxfit.data.arrays import offsets_of, spans
 from jaxfit.inference.derive import Quantity, evaluate, x_ranges
@@ -26,6 +26,7 @@ _FAR = 1e6  # Wald half-widths, beyond which an interval is open
 _FAR_LOG = 40.0  # likewise in e-folds, for what is searched on the log scale
 _STIFFNESS = 100.0  # of a Constraint: it lengthens an interval by half of its inverse square
 _LOOSE = 0.15  # the relative error of a shape parameter, beyond which other starts are tried
+_ATTEMPTS = 4  # of a search for another minimum, where a built-in model has no guess
 _BENT = 0.2  # likewise the log of a profile's height over its parabola's
 _LEEWAY = 1e3  # the factor by which one refit may change a positive parameter
 _SINGULAR = 1e8  # an error over its value
@@ -253,7 +254,7 @@ class _Path:
         model, setup = self.job.source.model, self.job.setup
         if setup.linear:
             return []
-        if model.guess is None or model.required or self.quantity:
+        if not (model.guess or model.built_in) or model.required or self.quantity:
             return [anchor]
         guessed = setup.parameters.mask(setup.parameters.free_in_model)
         return [anchor, np.where(guessed, np.nan, anchor)]
@@ -279,6 +280,8 @@ class _Path:
         else:
             _pin(job, searches.parameter, held | np.isin(searches.parameter, self.shared), target)
 
+        if job.missing and not job.source.guess:
+            job = replace(job, start=choose_starts(job, attempts=_ATTEMPTS).values[0])
         outcome, values = solve(job)
         rise = np.bincount(owner, outcome.solution.cost - self.solution.cost[curves])
         height = np.sqrt(np.maximum(rise, 0) / self.allowance[which])

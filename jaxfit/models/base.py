@@ -103,7 +103,6 @@ class Model:
 
     # How far to search.
     limits: Callable | None = None  # Summary -> {name: (low, high)}; a fit there is undetermined
-    coarse: int = 0  # how many of the guess's first candidates are enough for a well-measured curve
 
     # What kind of number each quantity is.
     positive_quantities: tuple[str, ...] = ()  # their intervals are on the log scale
@@ -175,11 +174,7 @@ class Model:
         """The guess as the solver takes it. Another ``fingerprint`` makes it another guess."""
         if self.guess is None:
             return None
-        linear, levels = self.indices(self.linear), self.indices(self.levels)
-        propose = _proposer(self.guess, self.name, self.names, fingerprint)
-        return Guess(
-            propose, linear, levels, self.indices(self.anchored), self.built_in, self.coarse
-        )
+        return Guess(_proposer(self.guess, self.name, self.names, fingerprint), self.built_in)
 
     def own_limits(self) -> Callable | None:
         """The limits as the solver takes them."""
@@ -235,7 +230,7 @@ def model(
             raise unknown("parameter", name, base.names)
     if guess is not None:
         own = guess if callable(guess) else None
-        base = replace(base, guess=own, users_guess=True, linear=(), signed=(), coarse=0, parts=())
+        base = replace(base, guess=own, users_guess=True, linear=(), signed=(), parts=())
     return replace(
         base,
         built_in=False,

@@ -3,12 +3,11 @@
 from functools import cache
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxfit.data.units import X, Y
 from jaxfit.models.base import Model, built_in
-from jaxfit.models.guesses import concentrations, grid, log_range
+from jaxfit.models.guesses import concentrations, log_range
 from jaxfit.models.series import order
 from jaxfit.solver.points import Summary
 
@@ -24,12 +23,8 @@ def _klotz_model(n: int, name: str) -> Model:
         return jnp.divide(bound, 1 + sum(terms))
 
     def guess(ligand: Array, y: Array) -> dict[str, Array]:
-        steps = [0.01, 1, 30] if n > 1 else [1]  # how much each bound site helps the next
-        nodes = grid(step=steps, half=log_range(ligand, 12, 3))
-        return {
-            name: (n - i) / (i + 1) * nodes["step"] ** (i - (n - 1) / 2) / nodes["half"]
-            for i, name in enumerate(names)
-        }
+        half = log_range(ligand, 12, 3)  # for sites that are alike and independent
+        return {name: (n - i) / (i + 1) / half for i, name in enumerate(names)}
 
     def limits(summary: Summary) -> dict[str, tuple]:
         low, high = concentrations(summary)
@@ -81,18 +76,8 @@ def _depletion(ligand: Array, bmax: Array, kd: Array, receptor: Array) -> Array:
     return bmax * (2 * ligand / (receptor + ligand + kd + root))
 
 
-def _guess_depletion(ligand: Array, y: Array) -> dict[str, Array]:
-    nodes = grid(share=np.array([0.1, 0.6, 0.97]), half=log_range(ligand, 16, 3))
-    # Half of the receptor is bound at a ligand concentration of kd + receptor/2.
-    return {
-        "kd": (1 - nodes["share"]) * nodes["half"],
-        "receptor": 2 * nodes["share"] * nodes["half"],
-    }
-
-
 depletion = built_in(
     _depletion,
-    guess=_guess_depletion,
     limits=lambda summary: dict.fromkeys(("kd", "receptor"), concentrations(summary)),
     linear=("bmax",),
     levels=("bmax",),

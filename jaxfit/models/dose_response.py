@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.guesses import concentrations, grid, log_range
+from jaxfit.models.guesses import concentrations, log_range
 from jaxfit.solver.points import Summary
 
 _SLOPES = 1e-2, 1e2
@@ -131,11 +131,7 @@ def auc(
 
 
 def _guess_hill(dose: Array, y: Array) -> dict[str, Array]:
-    return grid(slope=[1.2, 0.4, 3.5, 10], ec50=log_range(dose, 20, 3))
-
-
-def _guess_logistic5(dose: Array, y: Array) -> dict[str, Array]:
-    return grid(slope=[0.4, 1.2, 3.5, 10], asymmetry=[0.3, 1, 3], ec50=log_range(dose, 16, 3))
+    return {"ec50": log_range(dose, 20, 3), "slope": jnp.asarray(1.2)}
 
 
 def _limits(summary: Summary) -> dict[str, tuple]:
@@ -163,7 +159,6 @@ _COMMON: dict[str, Any] = {
 hill = built_in(
     _hill,
     guess=_guess_hill,
-    coarse=20,
     limits=_limits,
     logarithmic=("ec50", "slope"),
     **_COMMON,
@@ -171,7 +166,6 @@ hill = built_in(
 
 logistic5 = built_in(
     _logistic5,
-    guess=_guess_logistic5,
     limits=lambda summary: {**_limits(summary), "asymmetry": _SLOPES},
     logarithmic=("ec50", "slope", "asymmetry"),
     **_COMMON,

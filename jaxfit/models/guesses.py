@@ -43,12 +43,6 @@ def log_range(x: Array, nodes: int, beyond: float) -> Array:
     return low * jnp.exp(jnp.log(high / low) * np.linspace(0, 1, nodes))
 
 
-def grid(**axes: Array | np.ndarray | list) -> dict[str, Array]:
-    """Every combination of the values, in one family for each value of the first axis."""
-    mesh = jnp.meshgrid(*(jnp.asarray(values, float) for values in axes.values()), indexing="ij")
-    return {name: nodes.reshape(len(nodes), -1) for name, nodes in zip(axes, mesh, strict=True)}
-
-
 def concentrations(summary: Summary) -> tuple[Array, Array]:
     """The range beyond which no experiment at these doses could place a concentration."""
     return summary.x_min_positive / 1e4, summary.x_max * 1e4

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.guesses import bump, durations, grid
+from jaxfit.models.guesses import bump, durations
 from jaxfit.solver.points import Summary
 
 
@@ -35,7 +35,7 @@ def _power_law(x: Array, amplitude: Array, index: Array) -> Array:
 
 
 def _peak_nodes(x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """Centres and widths, in a family for a peak and another for a dip."""
+    """Centres and widths, in a row for a peak and another for a dip."""
     centres, widths = [], []
     for found in bump(x, y, weight), bump(x, -y, weight):
         # Noise elsewhere widens the estimate, so narrower ones are tried at the highest point.
@@ -46,13 +46,7 @@ def _peak_nodes(x: Array, y: Array, weight: Array) -> tuple[Array, Array]:
 
 def _guess_gaussian(x: Array, y: Array, weight: Array) -> dict[str, Array]:
     centres, widths = _peak_nodes(x, y, weight)
-    spacing = (x.max() - x.min()) / (weight > 0).sum()
-    # A faint line may not hold the highest point, so a third family looks all along the curve.
-    along = x.min() + (x.max() - x.min()) * np.linspace(1 / 16, 15 / 16, 8)
-    return {
-        "center": jnp.vstack([centres, along]),
-        "width": jnp.vstack([_resolved(widths, spacing), jnp.full(8, (x.max() - x.min()) / 10)]),
-    }
+    return {"center": centres, "width": _resolved(widths, jnp.ptp(x) / (weight > 0).sum())}
 
 
 def _guess_gaussian2d(xy: tuple[Array, Array], y: Array, weight: Array) -> dict[str, Array]:
@@ -67,8 +61,8 @@ def _resolved(widths: Array, spacing: Array) -> Array:
 
 
 def _guess_exponential(x: Array, y: Array) -> dict[str, Array]:
-    nodes = grid(sign=[1, -1], folds=np.geomspace(0.2, 300, 10))
-    return {"rate": nodes["sign"] * nodes["folds"] / jnp.ptp(x)}
+    folds = np.geomspace(0.2, 300, 10)
+    return {"rate": np.concatenate([folds, -folds]) / jnp.ptp(x)}
 
 
 def _guess_power_law(x: Array, y: Array) -> dict[str, Array]:

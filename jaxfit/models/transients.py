@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxfit.data.units import ONE, X, Y
 from jaxfit.models.base import built_in
-from jaxfit.models.guesses import Bump, bump, durations, grid
+from jaxfit.models.guesses import Bump, bump, durations
 
 
 def _rise_and_decay(u: Array, rise: Array, exponent: Array) -> Array:
@@ -91,41 +91,14 @@ def _event(t: Array, y: Array, weight: Array, lowest_amplitude: Array) -> Bump:
 
 def _guess_bazin(t: Array, y: Array, weight: Array, low: dict) -> dict[str, Array]:
     event = _event(t, y, weight, low["amplitude"])
-    usual = grid(rise=[0.15, 0.04, 0.5], fall=[1.7, 0.7, 6], t0=[-0.6, -1.2, -0.2, -2, 0.4])
-    # Two more kinds: one that rose as observing began, and one that was level until it fell.
-    first = (t.min() - event.centre) / event.width
-    early = grid(rise=[0.08], fall=[0.7, 1.7, 6], t0=first + np.array([-0.1, 0, 0.1, 0.25, 0.5]))
-    level = grid(rise=[1], fall=[0.1, 0.5, 1.5], t0=[-0.5, 0.2, 0.8, 1.5, 3])
-    level["rise"] = level["fall"]
-    nodes = {k: event.width * jnp.vstack([usual[k], early[k], level[k]]) for k in usual}
-    return {**nodes, "t0": event.centre + nodes["t0"]}
-
-
-def _guess_villar(t: Array, y: Array, weight: Array, low: dict) -> dict[str, Array]:
-    event = _event(t, y, weight, low["amplitude"])
-    nodes = grid(
-        plateau=[0.3, 0.8, 1.4, 2, 3],
-        rise=[0.04, 0.2],
-        fall=[0.3, 1.2],
-        t0=[-1.5, -1.1, -0.8, -0.4],
-        drop=[0.1, 0.45],
-    )
-    times = {name: event.width * value for name, value in nodes.items()}
-    return {**times, "t0": event.centre + times["t0"], "drop": nodes["drop"]}
-
-
-def _guess_microlens(t: Array, y: Array, weight: Array) -> dict[str, Array]:
-    event = bump(t, y, weight)
-    nodes = grid(u0=[0.02, 0.15, 0.7], width=[0.15, 0.3, 0.6, 1.2, 2.5], t0=[-0.4, 0, 0.4])
-    t_e = event.width * nodes["width"] * (1 + nodes["u0"]) / nodes["u0"]
-    return {"t0": event.centre + event.width * nodes["t0"], "u0": nodes["u0"], "t_e": t_e}
+    t0 = event.centre + event.width * np.array([-0.6, -1.2, -0.2])
+    return {"t0": t0, "rise": 0.15 * event.width, "fall": 1.7 * event.width}
 
 
 _BAZIN_DIMENSIONS = {"amplitude": Y, "baseline": Y, "t0": X, "rise": X, "fall": X}
 bazin = built_in(
     _bazin,
     guess=_guess_bazin,
-    coarse=3,
     bounds={"amplitude": (0, None)},
     limits=lambda summary: dict.fromkeys(("rise", "fall"), durations(summary)),
     linear=("amplitude", "baseline"),
@@ -138,7 +111,6 @@ bazin = built_in(
 )
 villar = built_in(
     _villar,
-    guess=_guess_villar,
     bounds={"amplitude": (0, None), "drop": (0, 1)},
     limits=lambda summary: dict.fromkeys(("rise", "fall", "plateau"), durations(summary)),
     linear=("amplitude", "baseline"),
@@ -151,7 +123,6 @@ villar = built_in(
 )
 microlens = built_in(
     _microlens,
-    guess=_guess_microlens,
     bounds={"source": (0, None)},
     limits=lambda summary: {"t_e": durations(summary), "u0": (1e-6, 1e2)},
     linear=("source", "blend"),

@@ -19,8 +19,8 @@ from jaxfit.noise.base import Noise, Prediction, Sample
 from jaxfit.noise.errors_in_x import sigma_of
 from jaxfit.noise.gaussian import LOG_2PI, Gaussian, normal_limits
 from jaxfit.noise.scatter import Scatter
-from jaxfit.solver.objective import NoiseParameter, Predict, Terms
-from jaxfit.solver.points import Points
+from jaxfit.solver.objective import LeastSquares, NoiseParameter, Objective, Predict, Terms
+from jaxfit.solver.points import Points, without
 
 LIMITS = "upper_limit", "lower_limit"
 
@@ -53,6 +53,15 @@ def limit_distance(misfit: np.ndarray, side: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Measurements(LeastSquares):
+    """Least squares without the limits, since a loose one is far from the curve."""
+
+    def prepare(self, points: Points, columns: dict[str, Any]) -> Points:
+        limits = side_of(points.extra) != 0
+        return without(points, limits & ((points.weight > 0) & ~limits).any(0))
+
+
+@dataclass(frozen=True)
 class Censored(Gaussian):
     """Limits among measurements, with a sigma that is known."""
 
@@ -80,6 +89,10 @@ class Censored(Gaussian):
         if "sigma" in columns:
             found["a limit that has no sigma"] = (upper | lower) & (columns["sigma"] == 0)
         return found
+
+    @property
+    def approximation(self) -> Objective:
+        return Measurements()
 
     def one_sided(self, points: Points) -> Array:
         return side_of(points.extra) != 0

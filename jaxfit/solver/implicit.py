@@ -18,13 +18,16 @@ from jaxfit._backend.sums import Tiling
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.fit import FAST_ITERATIONS, fit_chunk
 from jaxfit.solver.groups import Groups
-from jaxfit.solver.guess import Guess, find_starts
+from jaxfit.solver.guess import Guess, best_hint
 from jaxfit.solver.levenberg_marquardt import select
 from jaxfit.solver.linalg import eliminate
 from jaxfit.solver.normal_equations import NormalEquations
 from jaxfit.solver.points import Chunk, Points, gather, present, weights
 from jaxfit.solver.problem import Settings, Setup
+from jaxfit.solver.search import Separable, best_attempt
 from jaxfit.status import Status
+
+_ATTEMPTS = 4  # of a search, for each parameter that it draws
 
 
 class Inputs(NamedTuple):
@@ -146,10 +149,18 @@ def _inverse(matrix: Array, held: Array) -> Array:
     return eliminate(NormalEquations(padded), Groups(), held[:, None]).inverse()[..., 0]
 
 
+class Lacking(NamedTuple):
+    """The parameters that the call gives no start, by number, and the model's guess."""
+
+    no_start: tuple[int, ...]
+    no_default: tuple[int, ...]  # those of them that have no default either
+    guess: Guess | None
+
+
 @partial(jax.jit, static_argnums=(0, 1))
 def solve_chunk(
     setup: Setup,
-    guess: Guess | None,
+    lacking: Lacking,
     constants: Sequence[Array],
     settings: Settings,
     chunk: Chunk,
@@ -157,7 +168,7 @@ def solve_chunk(
 ) -> tuple[Solution, Array, Array, Array]:
     """The solution, every parameter's value and covariance, and the points that were used."""
     solution, start, used = _search(
-        setup, guess, *lax.stop_gradient((constants, settings, chunk, defaults))
+        setup, lacking, *lax.stop_gradient((constants, settings, chunk, defaults))
     )
     free = jnp.array(setup.parameters.free)
     values = jnp.where(jnp.isnan(chunk.inputs["start"]), start, chunk.inputs["start"])
@@ -179,9 +190,30 @@ def solve_chunk(
     return solution._replace(chi2=found.chi2), values.at[free].set(found.params), cov, used
 
 
+def _start(
+    setup: Setup,
+    lacking: Lacking,
+    tiling: Tiling,
+    constants: Sequence[Array],
+    chunk: Chunk,
+    defaults: Array,
+) -> Array:
+    """Under ``jit`` a search cannot wait to see if it is needed, so it has a fixed length."""
+    given, parameters = chunk.inputs["start"], setup.parameters
+    start = jnp.where(jnp.isnan(given), defaults, given)
+    if lacking.guess or (lacking.no_default and not setup.linear):
+        problem = Separable.of(setup, tiling, constants, chunk)
+        start = best_hint(problem, lacking.guess, given if lacking.guess else start, defaults)
+        drawn = {*lacking.no_default} & {*problem.structure.nonlinear}
+        if drawn and not (lacking.guess and not lacking.guess.weighted):  # a user's guess stands
+            start = best_attempt(problem, given, start, _ATTEMPTS * len(drawn))
+    sought = parameters.mask(lacking.no_start)
+    return jnp.where(sought, jnp.where(jnp.isfinite(start), start, 1), given)
+
+
 def _search(
     setup: Setup,
-    guess: Guess | None,
+    lacking: Lacking,
     constants: Sequence[Array],
     settings: Settings,
     chunk: Chunk,
@@ -189,13 +221,8 @@ def _search(
 ) -> tuple[Solution, Array, Array]:
     """The fast solver, and then the QR one for the curves that it leaves in doubt."""
     tiling, used = Tiling(len(chunk.columns["y"]), "separate"), present(chunk.columns)
-    start = chunk.inputs["start"]
-    if guess is not None:
-        with jax.default_matmul_precision("highest"):  # as the model was traced
-            start = find_starts(setup, guess, tiling, constants, chunk)[0]
-    start = jnp.where(
-        jnp.isnan(defaults), chunk.inputs["start"], jnp.where(jnp.isfinite(start), start, defaults)
-    )
+    with jax.default_matmul_precision("highest"):  # as the model was traced
+        start = _start(setup, lacking, tiling, constants, chunk, defaults)
     if not setup.function.pointwise:  # shapes are fixed, so no point can be deleted
         start = jnp.where(used.all(0), start, jnp.nan)
     chunk = chunk._replace(inputs=chunk.inputs | {"start": start})

@@ -138,7 +138,7 @@ def test_more_starts_find_a_lower_minimum():
 
     x = np.linspace(0, 6, 24)
     y = 2 * np.sin(np.array([[4.0], [7.0]]) * x) + 0.01 * np.cos(50 * x)
-    call = {"sigma": 0.1, "bounds": {"frequency": (0.5, 9)}}
+    call = {"sigma": 0.1, "p0": [1, 1], "bounds": {"frequency": (0.5, 9)}}
     assert (jaxfit.fit(wave, x, y, **call).chi2 > 1000).all()
     assert_allclose(
         jaxfit.fit(wave, x, y, starts=30, seed=1, **call).params["frequency"], [4, 7], 1e-3
