@@ -37,6 +37,7 @@ _MEANINGS = {
     "nonfinite": "The model is not finite at the start.",
     "too_few_points": "Fewer points than free parameters.",
     "bad_data": "A value that cannot be fitted, as a sigma of zero or a singular y_cov.",
+    "no_control": "Its plate has no usable control or blank.",
 }
 
 
