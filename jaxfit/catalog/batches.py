@@ -110,8 +110,8 @@ class Grouping:
 
 
 def _as_fitted(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Flags and text stay as they are, and all else becomes floats."""
-    stays = role in _FLAGS or column.type in _TEXT
+    """Flags, plates and text stay as they are, and all else becomes floats."""
+    stays = role in (*_FLAGS, "plate") or column.type in _TEXT
     return column if stays else column.cast(pa.float64(), safe=False)
 
 
@@ -190,6 +190,8 @@ class Plan:
     """The `position` at which each batch begins or, for shuffled rows, the `rank`."""
     size: int
     """The number of points, before any filter."""
+    groups: int
+    """Likewise that of the curves, or of the groups of them that must stay together."""
     shuffled: bool
     """If so, `query` also gives each curve's `rank` in the order of appearance."""
     spans_files: bool
@@ -213,12 +215,12 @@ def make_plan(database: Database, points: PointQuery, batch_points: int) -> Plan
                 max(position) AS last, sum({points.points_per_row})::BIGINT AS size
             FROM ({points.rows}) GROUP BY ALL HAVING size > 0)
         WINDOW earlier AS (ORDER BY first ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)""")
-    [(size, cost, largest, spans_files)] = database.rows(f"""
-        SELECT sum(size), sum(size + {CURVE_COST}), max(size + {CURVE_COST}),
+    [(groups, size, cost, largest, spans_files)] = database.rows(f"""
+        SELECT count(*), sum(size), sum(size + {CURVE_COST}), max(size + {CURVE_COST}),
             bool_or(first >> {ROW_BITS} <> last >> {ROW_BITS})
         FROM extents""")
     if not size:
-        return Plan(points.query(points.rows), [0], 0, shuffled=False, spans_files=False)
+        return Plan(points.query(points.rows), [0], 0, 0, shuffled=False, spans_files=False)
 
     def cut(at: str, where: str) -> list[tuple[int, int]]:
         return database.rows(f"""
@@ -227,12 +229,12 @@ def make_plan(database: Database, points: PointQuery, batch_points: int) -> Plan
 
     starts, costs = zip(*cut("first", where="safe"), strict=True)
     if np.diff([*costs, cost]).max() <= 2 * batch_points + largest:
-        return Plan(points.query(points.rows), list(starts), size, False, spans_files)
+        return Plan(points.query(points.rows), list(starts), size, groups, False, spans_files)
 
     same = " AND ".join(f"rows.{key} {_equals(database, key)} extents.{key}" for key in keys)
     ranked = f"SELECT rows.*, rank FROM ({points.rows}) AS rows JOIN extents ON {same}"
     ranks = [rank for rank, _ in cut("rank", where="true")]
-    return Plan(points.query(ranked, also="rank"), ranks, size, True, spans_files)
+    return Plan(points.query(ranked, also="rank"), ranks, size, groups, True, spans_files)
 
 
 def _equals(database: Database, key: str) -> str:
@@ -299,7 +301,9 @@ def _partition(
 
 def is_direct(table: pa.Table, selection: Selection) -> bool:
     """Whether there is no list to open, no cell to parse, and no mark or unit to apply."""
-    if selection.wide or selection.listed_x or selection.reading.missing:
+    if not selection.x or selection.references or selection.reading.missing:
+        return False
+    if selection.y_columns(table.column_names) is not None:
         return False
     if any(find(name, table.column_names) is None for name in selection.names):
         return False

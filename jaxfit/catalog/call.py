@@ -11,6 +11,7 @@ from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
@@ -18,9 +19,11 @@ from jaxfit._backend.devices import using
 from jaxfit.catalog.batches import CurveBatch
 from jaxfit.catalog.checkpoint import Checkpoint, describe, fingerprint
 from jaxfit.catalog.fitting import BATCH_POINTS, MIXTURE_BATCH_POINTS, TableFit, read_call
-from jaxfit.catalog.run import open_catalog
+from jaxfit.catalog.run import Catalog, open_catalog
 from jaxfit.catalog.sources import Files, locate
-from jaxfit.catalog.writers import Tabulation, check_format, check_outputs, locked, write_table
+from jaxfit.catalog.tabulation import Tabulation, with_calls
+from jaxfit.catalog.writers import Pieces, check_format, check_outputs, locked, write_table
+from jaxfit.inference.screening import check_calling
 from jaxfit.options import Clip, Options, checks_keywords
 from jaxfit.status import warn_of_failures
 
@@ -53,7 +56,11 @@ def fit_table(
     by: Names | None = None,
     wide: bool = False,
     where: str | None = None,
+    log_x: bool = False,
     from_mag: float | None = None,
+    control: Names | None = None,
+    blank: Names | None = None,
+    normalize_within: Names | None = None,
     p0: Mapping[str, PerCurve] | Sequence[PerCurve] | float | None = None,
     bounds: Mapping[str, tuple[PerCurve | None, PerCurve | None]] | None = None,
     fixed: Mapping[str, PerCurve] | None = None,
@@ -116,15 +123,27 @@ def fit_table(
         or list of files (text, Parquet, FITS, ECSV, IPAC or a spreadsheet).
     x, y
         Columns, which may hold lists or be nested, as in ``"lc.mjd"``. A tuple ``x`` is several
-        predictors. For a wide table, ``y`` is a list of columns and ``x`` a number for each.
+        predictors. Beside one column ``x``, a list or a pattern of columns ``y``, such as ``"*"``,
+        gives a curve for each name, under the key ``column``. For a wide table, ``y`` is a list of
+        columns and ``x`` a number for each.
     sigma, x_sigma, xy_corr, trials, offset
         As for ``fit`` and ``fit_linear``: a column, a list of them like ``y``'s, or one number.
     by
         The columns that tell curves apart. ``"filename"`` stands for each row's file.
     wide
-        Whether the header holds x, so that each row is a curve. Leave out ``x`` and ``y``.
+        Whether the header holds x, so that each row is a curve. Leave out ``x``. Give ``y``, as a
+        pattern such as ``"Raw *"``, only if the names hold more than a number: ``Raw 30nM``.
     where
         An SQL expression over the columns; points are left out where it is not true.
+    log_x
+        Whether x is the decimal logarithm of the dose. The model is given the dose itself.
+    control, blank
+        Expressions like ``where``'s. Fit (y − blank) / (control − blank), with the means of those
+        rows on each plate. Rows that have no x serve only for this. Where ``y`` is several columns,
+        these may be columns too. Without ``blank``, y is divided by the control.
+    normalize_within
+        The columns that tell plates apart. By default the table is one plate or, for columns of
+        controls, each row is.
     from_mag
         Take ``y`` and ``sigma`` as magnitudes, and fit the flux for this zero point.
     p0, bounds, fixed, loss_scale : for each curve
@@ -215,7 +234,13 @@ def fit_to_file(
     interval: Literal["wald", "profile", "bootstrap"] | bool | None = None,
     level: float = 0.95,
     diagnostics: bool = False,
+    invert: float | Sequence[float] = (),
+    versus: Callable | str | None = None,
+    hits: bool = False,
+    fdr: float = 0.05,
+    min_effect: float | None = None,
     residuals: str | os.PathLike | None = None,
+    plates: str | os.PathLike | None = None,
     resume: bool = False,
     on_result: Callable[[Any], None] | None = None,
     x: Names | ArrayLike | None = None,
@@ -224,7 +249,11 @@ def fit_to_file(
     by: Names | None = None,
     wide: bool = False,
     where: str | None = None,
+    log_x: bool = False,
     from_mag: float | None = None,
+    control: Names | None = None,
+    blank: Names | None = None,
+    normalize_within: Names | None = None,
     p0: Mapping[str, PerCurve] | Sequence[PerCurve] | float | None = None,
     bounds: Mapping[str, tuple[PerCurve | None, PerCurve | None]] | None = None,
     fixed: Mapping[str, PerCurve] | None = None,
@@ -276,21 +305,30 @@ def fit_to_file(
     Parameters
     ----------
     output
-        A CSV, TSV, Parquet, FITS or ECSV file, by its extension. It appears whole or not at all,
-        and only one run at a time may write it.
+        A CSV, TSV, Parquet, FITS, ECSV or xlsx file, by its extension. It appears whole or not at
+        all, and only one run at a time may write it.
     derive
         Names of the model's own quantities to add, such as ``"t_peak"``.
     interval, level
         True, or a method of ``FitResult.interval``, to add ``NAME_low`` and ``NAME_high``.
     diagnostics
         Whether to add the columns of ``FitResult.diagnostics``.
+    invert
+        Values of y, to add ``x_at_VALUE`` and its error: where each curve has that value.
+    versus
+        A second model, to add its estimates and ``preferred``, the one that the data support at
+        ``level``. Each model takes the starts, bounds and so on of its own parameters.
+    hits, fdr, min_effect
+        Whether to add the columns of ``FitResult.hits``, over the whole catalog, and its settings.
     residuals
         A second file, with each point's residual and whether it was used or clipped.
+    plates
+        With ``control``, a file with each plate's controls and blanks, and its Z′.
     resume
         Go on with a run that was stopped, provided that the input and options are the same.
     on_result
         Called with the result of each batch, in order.
-    model, table, x, y, sigma, by, wide, where, from_mag
+    model, table, x, y, sigma, by, wide, where, log_x, from_mag, control, blank, normalize_within
         What to fit, as for ``fit_table``.
     p0, bounds, fixed, tied, priors, shared, share_within
         What is known of the parameters, as for ``fit_table``.
@@ -311,23 +349,45 @@ def fit_to_file(
         How many curves ended with each status.
     """
     options = _given(locals())
-    table_fit = read_call(model, **options)
     derive = [derive] if isinstance(derive, str) else list(derive)
-    if mixture and (derive or diagnostics or interval not in (None, False, True, "wald")):
-        raise ValueError("A mixture has no derive or diagnostics, and only one kind of interval.")
+    values = list(dict.fromkeys(map(float, np.ravel(invert))))
+    extras: dict[str, Any] = {
+        "derive": derive,
+        "interval": interval,
+        "level": (interval or versus) and level,
+    }
+    extras |= {"invert": values, "hits": hits, "fdr": hits and fdr, "min_effect": min_effect}
+    check_calling(fdr, min_effect)
+    if not hits and (min_effect or fdr != 0.05):
+        raise ValueError("fdr and min_effect are settings of hits=True.")
+    if plates and not control:
+        raise ValueError("plates describes each plate's controls, so it needs control.")
+    if mixture and (
+        diagnostics or values or versus or hits or interval in ("profile", "bootstrap")
+    ):
+        raise ValueError(
+            "A mixture has no diagnostics, invert, versus or hits, and one kind of interval."
+        )
+    # A posterior's quantities need its draws, and would otherwise sample them again.
+    kept: dict[str, Any] = {"keep_samples": True} if mixture and derive else {}
+    table_fit = read_call(model, **kept | options)
+    table_fit, rival = table_fit.beside(versus) if versus else (table_fit, None)
+    tabulation = Tabulation(
+        derive, interval, level, diagnostics, bool(residuals), hits, values, rival, bool(on_result)
+    )
+
     table = locate(table)
     files = table if isinstance(table, Files) else None
     if resume and not files:
         raise ValueError("Only a run on files can be resumed.")
-    outputs = {"fits": Path(output)} | ({"points": Path(residuals)} if residuals else {})
+    paths = {"fits": output, "points": residuals, "plates": plates}
+    outputs = {kind: Path(path) for kind, path in paths.items() if path}
     check_outputs(list(outputs.values()), files)
-    tabulation = Tabulation(derive, interval, level, diagnostics, bool(residuals), bool(on_result))
-    columns = tabulation.column_names(table_fit)
+    columns: dict[str, list[str]] = tabulation.column_names(table_fit) | {"plates": []}
     _check_columns(outputs, columns, table_fit.selection.by)
 
-    extras = {"derive": derive, "interval": interval, "level": interval and level}
-    description = describe(table_fit, options | {name: v for name, v in extras.items() if v})
-    run = fingerprint(table_fit, files, description) | {
+    description = describe(table_fit, options | {name: v for name, v in extras.items() if v}, rival)
+    run = fingerprint(table_fit, files, description, rival) | {
         "diagnostics": diagnostics,
         "residuals": bool(residuals),
         "the use of Dask": bool(client),
@@ -336,28 +396,35 @@ def fit_to_file(
         for path in outputs.values():
             locks.enter_context(locked(path))
         checkpoint = Checkpoint(Path(f"{output}.partial"), run, resume)
-        done = checkpoint.done
-        if done and on_result:
-            warnings.warn(
-                "A report or summary needs every fit, so the finished parts are fitted again.",
-                stacklevel=3,
-            )
-            done = set()
         try:
             with open_catalog(table_fit, table, checkpoint.scratch) as catalog:
                 _check_columns(outputs, columns, catalog.keys)  # these may come from the header
-                parts = catalog.run(partial(tabulation, table_fit), client, progress, done, device)
-                for index, made in parts:
+                _check_size(outputs, catalog)
+                done = _finished(checkpoint, refit=bool(on_result))
+                rows: Counter[str] = Counter()
+                for index, made in catalog.run(
+                    partial(tabulation, table_fit), client, progress, done, device
+                ):
                     for tables, result in made:
-                        for kind, path in outputs.items():
-                            check_format(path, tables[kind].column_names)
+                        for kind, piece in tables.items():
+                            rows[kind] += len(piece)
+                            check_format(outputs[kind], piece.column_names, rows[kind])
                         if on_result:
                             on_result(result)
                     checkpoint.save(index, [tables for tables, _ in made])
         finally:
             if not checkpoint.done:
                 checkpoint.remove()
-        counts = _write(checkpoint, outputs, description)
+        counts = _count_statuses(checkpoint)
+        if counts:
+            pieces: dict[str, Pieces] = {kind: partial(checkpoint.tables, kind) for kind in outputs}
+            if hits:
+                pieces["fits"] = with_calls(pieces["fits"], fdr, min_effect)
+            if measured := catalog.plates:
+                pieces["plates"] = lambda: iter([measured.table])
+            for kind, path in reversed(outputs.items()):
+                write_table(path, pieces[kind], description)
+        checkpoint.remove()
     if not counts:
         chosen = f" that pass the filter {where!r}" if where else ""
         raise ValueError(f"The table has no rows{chosen}.")
@@ -411,15 +478,27 @@ def _check_columns(
         check_format(path, [*keys, *columns[kind]])
 
 
-def _write(
-    checkpoint: Checkpoint, outputs: dict[str, Path], description: dict[str, Any]
-) -> Counter[str]:
-    """Join the parts into the outputs, unless there are none, and count their statuses."""
+def _check_size(outputs: dict[str, Path], catalog: Catalog) -> None:
+    """Refuse, before any fit, more rows than an output holds, unless some may yet be left out."""
+    selection = catalog.table_fit.selection
+    if not (selection.where or selection.references):
+        rows = {"fits": catalog.fewest_curves, "points": catalog.points}
+        for kind, path in outputs.items():
+            check_format(path, (), rows[kind])
+
+
+def _finished(checkpoint: Checkpoint, refit: bool) -> set[int]:
+    """The parts that need not be fitted."""
+    if checkpoint.done and refit:
+        warnings.warn(
+            "A report or summary needs every fit, so the finished parts are fitted again.",
+            stacklevel=4,
+        )
+    return set() if refit else checkpoint.done
+
+
+def _count_statuses(checkpoint: Checkpoint) -> Counter[str]:
     counts: Counter[str] = Counter()
     for fits in checkpoint.tables("fits"):
         counts.update({c["values"]: c["counts"] for c in fits["status"].value_counts().tolist()})
-    if counts:
-        for kind, path in reversed(outputs.items()):
-            write_table(path, partial(checkpoint.tables, kind), description)
-    checkpoint.remove()
     return counts

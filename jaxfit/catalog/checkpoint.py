@@ -121,30 +121,42 @@ def _refuse_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
         )
 
 
-def describe(table_fit: TableFit, options: dict[str, Any]) -> dict[str, Any]:
+def describe(
+    table_fit: TableFit, options: dict[str, Any], rival: TableFit | None = None
+) -> dict[str, Any]:
     """The model, the options that were given and the version, as JSON holds them."""
-    model = table_fit.model
+    options = options | ({"versus": _model_name(rival)} if rival else {})
     return {
-        "model": LINEAR if model == LINEAR else as_model(model, options.get("p0")).name,
+        "model": _model_name(table_fit),
         "options": _as_json(options),
         "version": jaxfit.__version__,
     }
 
 
 def fingerprint(
-    table_fit: TableFit, files: Files | None, description: dict[str, Any]
+    table_fit: TableFit,
+    files: Files | None,
+    description: dict[str, Any],
+    rival: TableFit | None = None,
 ) -> dict[str, Any]:
     """Everything that decides the result, under the name by which a change is reported."""
     paths = files.on_disk if files else []
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     return description["options"] | {
         "the input files": _digest(repr(stamps).encode()),
-        "the model": LINEAR if table_fit.model == LINEAR else _model_digest(table_fit),
+        "the model": [_model_digest(each) for each in (table_fit, rival) if each],
         "the version of jaxfit": description["version"],
     }
 
 
+def _model_name(table_fit: TableFit) -> str:
+    model = table_fit.model
+    return LINEAR if model == LINEAR else as_model(model, table_fit.options.get("p0")).name
+
+
 def _model_digest(table_fit: TableFit) -> str:
+    if table_fit.model == LINEAR:
+        return LINEAR
     model = as_model(table_fit.model, table_fit.options.get("p0"))
     facts: list[Any] = [model.name, model.names, dict(model.defaults), dict(model.bounds)]
     for function in () if model.built_in else (model.function, model.guess):

@@ -4,7 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxfit import models
 from jaxfit.api.fit import fit_linear_quietly, fit_quietly
 from jaxfit.catalog.batches import CurveBatch, label
 from jaxfit.catalog.database import Condition, column_or_condition
+from jaxfit.catalog.plates import lack_control, normalized, off_control
 from jaxfit.catalog.selection import (
     MARKS,
     OF_LIMITS,
@@ -23,16 +24,19 @@ from jaxfit.catalog.selection import (
     ReadOptions,
     Selection,
     as_names,
+    is_number,
 )
 from jaxfit.catalog.sources import FILENAME
 from jaxfit.data.arrays import Ragged
 from jaxfit.data.categories import text_predictors
 from jaxfit.data.labels import Labels, is_labelled
 from jaxfit.data.units import split, unit_of
+from jaxfit.inference.screening import OFF_CONTROL
 from jaxfit.models.base import as_model
 from jaxfit.noise import LIMITS
 from jaxfit.parameters import Prior
-from jaxfit.status import unknown
+from jaxfit.result import FitResult
+from jaxfit.status import Status, unknown
 
 LINEAR = "linear"
 """As a model: an intercept and a coefficient for each column of x, through `fit_linear`."""
@@ -89,14 +93,19 @@ class TableFit:
         if self.selection.limits:
             is_limit = np.any([columns[role] for role in self.selection.limits], axis=0)
             points |= self._of_limits(columns, is_limit)
+        sigma = points.get("sigma", self.options.get("sigma"))
         if self.from_mag is not None:
-            sigma = points.get("sigma", self.options.get("sigma"))
             points |= _flux(points["y"], sigma, self.from_mag)
+        elif self.selection.references:
+            points |= normalized(points, sigma, curves)
         if self.selection.limits:
             points |= _completed_limits(points, is_limit, curves)
         if "keep" in columns:
             points["where"] = columns["keep"]
-        x = _NamedPredictors(curves[f"x{i}"] for i in range(max(len(self.selection.x), 1)))
+        first = (
+            Ragged(10 ** columns["x0"], curves.offsets) if self.selection.log_x else curves["x0"]
+        )
+        x = _NamedPredictors([first, *(curves[f"x{i}"] for i in range(1, len(self.selection.x)))])
         x.columns = self.selection.x
         data = {role: Ragged(values, curves.offsets) for role, values in points.items()}
         return data | {"x": x if len(x) > 1 else x[0]}
@@ -104,9 +113,10 @@ class TableFit:
     def fit(self, curves: CurveBatch) -> Any:
         """The result, or the posterior, of one batch, with its keys."""
         options = {name: value for name, value in self.options.items() if name not in OF_LIMITS}
-        options = _map_per_curve(partial(self._for_batch, curves), options) | self.data(curves)
+        data = self.data(curves)
+        options = _map_per_curve(partial(self._for_batch, curves), options) | data
         options["y"] = self._without_unkeyed(curves, options["y"])
-        if self.selection.share_within and curves.keys:
+        if self.selection.share_within and curves.keys and options.get("shared"):
             within = [curves.keys[name] for name in self.selection.share_within]
             options["groups"] = label(within, len(curves))
         if options.get("y_cov") is not None:
@@ -120,7 +130,29 @@ class TableFit:
             result = fit_mixture_quietly(self.model, first=curves.first, **options)
         else:
             result = fit_quietly(self.model, **options)
+        if self.selection.references:
+            result = _against_controls(result, curves, data)
         return result.with_keys(curves.keys)
+
+    def beside(self, rival: Callable | str) -> tuple["TableFit", "TableFit"]:
+        """This call, and the same for another model. Each keeps the options for its parameters."""
+        p0 = self.options.get("p0")
+        model = _read_model(rival, self.selection.x)
+        other = replace(
+            self,
+            model=model,
+            options=self.options | {"p0": p0 if isinstance(p0, Mapping) else None},
+        )
+        own, others = {*self.parameters}, {*other.parameters}
+        return self._without(others - own), other._without(own - others)
+
+    def _without(self, names: set[str]) -> "TableFit":
+        options = dict(self.options)
+        for option in "p0", "bounds", "fixed", "tied", "priors":
+            if isinstance(given := options.get(option), Mapping):
+                options[option] = {name: given[name] for name in given if name not in names}
+        options["shared"] = [n for n in as_names(options.get("shared")) if n not in names] or None
+        return replace(self, options=options)
 
     def _for_batch(self, curves: CurveBatch, value: Any) -> Any:
         """A number, a column's name or an array for the whole table, as this batch's values."""
@@ -162,6 +194,26 @@ class TableFit:
                 )
                 y = Ragged(np.where(unkeyed, np.inf, y.values), curves.offsets)
         return y
+
+
+def _against_controls(result: Any, curves: CurveBatch, data: dict[str, Any]) -> Any:
+    """A result of normalised data, which knows what that adds: see `jaxfit.catalog.plates`."""
+    y = data["y"].values
+    lacking = lack_control(curves, y)
+    if not isinstance(result, FitResult):
+        return result._with_status(lacking, Status.NO_CONTROL)
+    fits = result._fits
+    status = np.where(lacking, Status.NO_CONTROL, fits.solution.status).astype(
+        fits.solution.status.dtype
+    )
+    x = data["x"][0] if isinstance(data["x"], tuple) else data["x"]
+    remembered = {
+        **fits.remembered,
+        OFF_CONTROL: off_control(curves, x.values, y, fits.used_points),
+    }
+    return FitResult(
+        replace(fits, solution=fits.solution._replace(status=status), remembered=remembered)
+    )
 
 
 def _flux(magnitude: np.ndarray, sigma: Any, zero_point: float) -> dict[str, np.ndarray]:
@@ -293,7 +345,9 @@ def read_call(
     y: Any = None,
     by: str | Sequence[str] | None = None,
     wide: bool = False,
+    log_x: bool = False,
     where: str | None = None,
+    normalize_within: str | Sequence[str] | None = None,
     share_within: str | Sequence[str] | None = None,
     from_mag: float | None = None,
     mixture: bool = False,
@@ -324,6 +378,9 @@ def read_call(
         elif np.ndim(value):
             raise TypeError(f"For a table, {role} is the name of a column, or one number.")
     predictors, listed_x = _read_x(x, per_point, wide)
+    if log_x and ("x_sigma" in options or "x_sigma" in per_point):
+        raise ValueError("log_x cannot convert x_sigma. Give x itself, and its error.")
+    references = _read_references(options, normalize_within, from_mag)
     limits = _read_limits(options, per_point, from_mag is not None)
     if isinstance(priors := options.get("priors"), Mapping):
         options["priors"] = {name: _read_prior(name, p, mixture) for name, p in priors.items()}
@@ -337,8 +394,7 @@ def read_call(
             "as plain numbers in those units, and not as quantities."
         )
     categorical: tuple[int, ...] = ()
-    if isinstance(model, str) and model != LINEAR:
-        model = models.lookup(model, predictors)
+    model = _read_model(model, predictors)
     if callable(model):
         known = as_model(model, options.get("p0"))
         categorical = tuple(text_predictors(known, len(predictors), len(predictors) > 1))
@@ -348,7 +404,10 @@ def read_call(
         per_point=per_point,
         limits=limits,
         listed_x=listed_x,
-        wide=wide,
+        wide=wide and y is None,
+        log_x=log_x,
+        references=references,
+        normalize_within=as_names(normalize_within),
         by=tuple(dict.fromkeys([*as_names(by), *as_names(share_within)])),
         per_curve=tuple(dict.fromkeys(value for value in values if isinstance(value, str))),
         share_within=as_names(share_within) if options.get("shared") else None,
@@ -356,6 +415,10 @@ def read_call(
         reading=ReadOptions.take(options),
     )
     return TableFit(model, selection, options, from_mag, mixture, batch_points)
+
+
+def _read_model(model: Any, predictors: tuple[str, ...]) -> Any:
+    return models.lookup(model, predictors) if isinstance(model, str) and model != LINEAR else model
 
 
 def _columns(names: Any) -> str | tuple[str, ...]:
@@ -368,17 +431,20 @@ def _read_x(
     """The columns of the predictors, or the numbers that go with a wide table's columns."""
     y = per_point.get("y")
     if wide:
-        if x is not None or y is not None:
+        if x is not None:
             raise ValueError("With wide, the header gives x and its columns y. Leave out x and y.")
         return (), ()
     if x is None or y is None:
         raise ValueError("Name the columns x and y, or set wide if the header holds x.")
-    if isinstance(y, str):
+    names = [each for each in (x if np.ndim(x) else [x]) if isinstance(each, str)]
+    if isinstance(y, str) or len(names) == 1 or not all(map(is_number, names)):
         return as_names(x), ()
     try:
         listed = tuple(map(float, split("x", x)[0]))
     except (TypeError, ValueError):
-        raise ValueError("Where y is a list of columns, x is a number for each of them.") from None
+        raise ValueError(
+            "Where y is a list of columns, x is a column, or a number for each."
+        ) from None
     for role, names in per_point.items():
         if isinstance(names, tuple) and len(names) != len(listed):
             raise ValueError(f"x has {len(listed)} numbers, but {role} has {len(names)} columns.")
@@ -415,6 +481,23 @@ def _read_limits(
     if "limit_sigma" in named and "sigma" not in named:
         raise ValueError("limit_sigma needs sigma, the errors of the measurements.")
     return limits
+
+
+def _read_references(
+    options: dict[str, Any], within: Any, from_mag: float | None
+) -> dict[str, tuple[str, ...] | Condition]:
+    """Move `control` and `blank` out of the options, as `Selection.references`."""
+    references: dict[str, tuple[str, ...] | Condition] = {}
+    for role in "control", "blank":
+        if (given := options.pop(role, None)) is not None:
+            given = column_or_condition(given) if isinstance(given, str) else given
+            references[role] = given if isinstance(given, Condition) else as_names(given)
+    if "control" not in references and (references or within):
+        raise ValueError(f"{'blank' if references else 'normalize_within'} needs control.")
+    counts = options.get("family") in ("poisson", "binomial")
+    if references and (from_mag is not None or "y_cov" in options or counts):
+        raise ValueError("control cannot normalise magnitudes (from_mag), counts or a y_cov.")
+    return references
 
 
 def _read_prior(name: str, prior: Any, mixture: bool) -> Any:

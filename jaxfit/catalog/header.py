@@ -82,9 +82,21 @@ def find_header(
     else:
         last = max(i for i, cell in enumerate(cells) if cell)
         names = tuple(c or number for c, number in zip(cells[: last + 1], numbered, strict=False))
+        if selection.x and selection.y_columns(names) is not None:
+            names = _with_replicates(cells, selection)
         header = Header(names, len(cells), index + 1, matches)
     below = [*seen[header.skip :], *islice(rows, _SAMPLED_ROWS)][:_SAMPLED_ROWS]
     return _past_units(_with_shape(header, below, padded), below, selection)
+
+
+def _with_replicates(cells: list[str], selection: Selection) -> tuple[str, ...]:
+    """Prism names only the first column of a sample's replicates, as a merged cell does."""
+    names: list[str] = []
+    others = {*map(fold, selection.single_names)}
+    for i, cell in enumerate(cells):
+        continues = any(cells[:i]) and fold(names[-1]) not in others
+        names.append(cell or (names[-1] if continues else f"col{i + 1}"))
+    return tuple(names)
 
 
 def _with_shape(header: Header, below: list[list[str]], padded: bool) -> Header:
@@ -119,7 +131,7 @@ def _is_subheading(row: list[str], numbers: list[int], selection: Selection) -> 
     labels = [cell for i, cell in enumerate(row) if i not in numbers]
     if all(map(_NO_LABEL.fullmatch, labels[:1])):
         return True
-    is_long = not (selection.wide or selection.listed_x)
+    is_long = bool(selection.x)
     return (
         is_long and not any(map(selection.reading.is_missing, filter(None, cells))) and any(cells)
     )

@@ -110,8 +110,8 @@ class Cells:
             wrong = f"if({cell} IN (0, 1), false, {wrong})"
         if bad := self._first(cell, f"{counts} AND {wrong}"):
             raise ValueError(
-                f"{bad[0]}, which is not true or false, 1 or 0, or yes or no. Mark the limits "
-                "with a test, as in \"flag = 'U'\". Their values go in y, or in `limit_y`."
+                f"{bad[0]}, which is not true or false, 1 or 0, or yes or no. Mark the rows "
+                "with a test, as in \"flag = 'U'\". The values of limits go in y or `limit_y`."
             )
 
     def _kinds_of_number(self, cell: str) -> tuple[dict[str, str], bool]:

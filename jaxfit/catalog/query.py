@@ -3,7 +3,6 @@
 import re
 import warnings
 from dataclasses import replace
-from functools import cached_property
 
 import duckdb
 
@@ -12,23 +11,20 @@ from jaxfit.catalog.columns import (
     FLOATS,
     SECONDS,
     UNIT_FROM,
-    Columns,
     SqlColumn,
     as_number,
     converted,
     fitted_unit,
-    gathered,
     is_date,
     is_duration,
     null_if_missing,
-    split_marks,
 )
 from jaxfit.catalog.database import Condition, Database, cause, literal
+from jaxfit.catalog.layouts import Roles
 from jaxfit.catalog.notation import Cells, Notation, truth
-from jaxfit.catalog.selection import MARKS, Selection, find_nested, is_x
-from jaxfit.catalog.sources import FILENAME, ROW_BITS, Rows
+from jaxfit.catalog.selection import Selection
+from jaxfit.catalog.sources import FILENAME, Rows
 
-_ROW_NUMBER = SqlColumn(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
 _SERIALS = 40179, 49310  # 2010 to 2035 in a spreadsheet, but 1968 to 1993 as MJD
 
 
@@ -38,22 +34,14 @@ class PointQuery:
     `rows` has one row for each of the table's, and `query(rows)` one for each point, with:
     `position`; `key0`, ... for the names in `keys`; `x0`, ..., `y`, `sigma` and the like;
     `value0`, ... for the selection's `per_curve`; `upper_limit` and `lower_limit`, if they are
-    given; and `keep`, if a filter leaves points out.
+    given; `plate`, if y is to be normalised; and `keep`, if a filter leaves points out.
     """
 
     def __init__(self, database: Database, source: Rows, selection: Selection) -> None:
         self._database, self._source, self._selection = database, source, selection
-        self._columns = Columns(database, source)
-        self._aliases: dict[SqlColumn, str] = {}
-        self._tested = {name: self._columns.named(name) for name in selection.tested}
-        self._numbers = self._choose_numbers()
-        self._labels = {role: self._column(name) for role, name in selection.labels.items()}
-        self._flags = {role: self._column(names) for role, names in selection.flags.items()}
-        self._take_marks()
-        self._keys = self._choose_keys()
-        for columns in self._keys, self._numbers, self._labels, self._flags, self._tested:
-            for column in columns.values():
-                self._aliases.setdefault(column, f"v{len(self._aliases)}")
+        self._roles = roles = Roles(database, source, selection)
+        self._numbers, self._keys, self._tested = roles.numbers, roles.keys, roles.tested
+        self._aliases = {column: f"v{i}" for i, column in enumerate(roles.all())}
         outer = ", ".join(f"{column.sql} AS {alias}" for column, alias in self._aliases.items())
         rows = source.with_empty_files(database) if FILENAME in self._keys else source.sql
         self.rows = f"SELECT position, {outer} FROM ({rows})"
@@ -66,8 +54,11 @@ class PointQuery:
         )
         self._compared: dict[tuple[SqlColumn, str], str] = {}
         self._select, self._keep = self._filters()
+        self._keep_reference = self._reference_filter()
         self._filtered = {column for column, type in self._compared if type == "double"}
-        self._limits = {role: self._limit(role) for role in selection.limits}
+        self._marked = {
+            role: self._flag(role) for role in (*selection.limits, *selection.references)
+        }
         self._notations = self._read_notations()
         self._check_expressions()
         self._check_cells()
@@ -97,60 +88,67 @@ class PointQuery:
             if role in ("x0", "y") and self._depth:
                 value = f"if(unequal, 'inf', {value})"
             outputs.append(f"{value} AS {role}")
-        outputs += [f"{self._label(column)} AS {role}" for role, column in self._labels.items()]
-        outputs += [f"{flag} AS {role}" for role, flag in self._limits.items()]
+        outputs += [
+            f"{self._label(column)} AS {role}" for role, column in self._roles.labels.items()
+        ]
+        outputs += [f"{self._marked[role]} AS {role}" for role in self._selection.limits]
+        if self._selection.references:
+            outputs.append(f"{self._plate} AS plate")
         if self._keep != "true":
             outputs.append(f"{self._keep} AS keep")
         return (
-            f"SELECT position, {', '.join(outputs)} FROM ({self._flat(rows)}) WHERE {self._select}"
+            f"SELECT position, {', '.join(outputs)} FROM ({self._flat(rows)}) WHERE {self._fitted}"
         )
 
-    def _column(self, names: str | tuple[str, ...]) -> SqlColumn:
-        named = self._columns.named
-        return named(names) if isinstance(names, str) else gathered([*map(named, names)])
+    def references(self) -> str:
+        """A query for what normalising needs of each point.
 
-    def _choose_numbers(self) -> dict[str, SqlColumn]:
-        selection = self._selection
-        numbers = {role: self._column(names) for role, names in selection.roles.items()}
-        if selection.listed_x:
-            listed = ", ".join(f"'{x}'::DOUBLE" for x in selection.listed_x)
-            numbers["x0"] = SqlColumn(f"[{listed}]", "double", 1, ("x",))
-        if selection.wide:
-            y = gathered([c for c in self._unassigned if is_x(c.names[0])])
-            header = ", ".join(map(literal, y.names))
-            numbers["x0"] = SqlColumn(f"[{header}]", "varchar", 1, y.names)
-            numbers["y"] = y
-        return numbers
+        That is its `plate`, `within0`, ... and `y`, and whether it is a `control`, a `blank` and
+        `fitted`. A row whose plate is not known is neither of the first two.
+        """
+        plates = [self._aliases[column] for column in self._roles.plates.values()]
+        usable = [
+            self._keep_reference,
+            *(f"NOT {self._is_empty(c)}" for c in self._roles.plates.values()),
+        ]
+        outputs = [f"{cell} AS within{i}" for i, cell in enumerate(plates)]
+        for role in "control", "blank":
+            outputs.append(f"{_all_true([self._marked.get(role, 'false'), *usable])} AS {role}")
+        y = self._values["y"]
+        return f"""
+            SELECT position, {self._plate} AS plate, if(isfinite({y}), {y}, NULL) AS y,
+                {self._fitted} AND {self._keep} AS fitted, {", ".join(outputs)}
+            FROM ({self._flat(self.rows)})"""
 
-    def _take_marks(self) -> None:
-        """Move the < or > that begins some cells of y into a column of flags."""
-        for role, mark in self._selection.limits.items():
-            if isinstance(mark, str) and mark in MARKS:
-                marked = self._numbers["y"]
-                y, self._flags[role] = split_marks(marked, mark)
-                self._tested = {n: y if c == marked else c for n, c in self._tested.items()}
-                self._numbers["y"] = y
+    @property
+    def _plate(self) -> str:
+        """SQL for a number for each plate. By default, columns of controls serve their own row."""
+        if plates := [self._aliases[column] for column in self._roles.plates.values()]:
+            return f"hash({', '.join(plates)})"
+        by_row = self._roles.is_gathered and self._selection.reference_columns
+        return "position::UBIGINT" if by_row else "0::UBIGINT"
 
-    def _choose_keys(self) -> dict[str, SqlColumn]:
-        keys = {name: self._columns.named(name) for name in self._selection.by}
-        titled = {c.names[0]: c for c in self._unassigned if not is_x(c.names[0])}
-        if any(not column.depth for column in keys.values()):
-            if idle := [name for name, c in titled.items() if c not in self._tested.values()]:
-                warnings.warn(f"Left out, as not numbers: {', '.join(idle)}.", stacklevel=2)
-            return keys
-        # Nothing that was named tells the files, or the rows that hold whole curves, apart.
-        implied = titled or ({"row": _ROW_NUMBER} if self._numbers["y"].depth else {})
-        if self._source.files and self._source.files.root:
-            implied = {FILENAME: self._columns.named(FILENAME)} | implied
-        return implied | keys
+    @property
+    def _is_reference(self) -> str:
+        return f"({' OR '.join(self._marked[r] for r in self._selection.references) or 'false'})"
 
-    @cached_property
-    def _unassigned(self) -> list[SqlColumn]:
-        """The columns of a wide table that are its measurements and its labels."""
-        header = self._source.header if self._selection.wide else []
-        found = [find_nested(name, header) for name in self._selection.assigned]
-        assigned = {position for position, _ in filter(None, found)}
-        return [self._columns.at(i) for i in range(len(header)) if i not in assigned]
+    @property
+    def _fitted(self) -> str:
+        """SQL for whether a point is in a curve, as one that serves only to normalise is not."""
+        if not self._selection.references:
+            return self._select
+        named = [c for name, c in self._keys.items() if name in self._selection.by or c.depth]
+        no_id = " OR ".join(map(self._is_empty, named)) or "false"
+        no_x = f"coalesce(isnan({self._values.get('x0', 0)}), true)"
+        reference = self._is_reference
+        aside = f"if({no_x}, {reference} OR {no_id}, {reference} AND ({no_id}))"
+        return f"{self._select} AND NOT {aside}"
+
+    def _is_empty(self, column: SqlColumn) -> str:
+        cell = self._aliases[column]
+        if column.is_text:
+            return f"(coalesce(trim({cell}::VARCHAR), '') = '')"
+        return f"coalesce(isnan({cell}), true)" if column.type in FLOATS else f"({cell} IS NULL)"
 
     @property
     def _depth(self) -> int:
@@ -198,11 +196,14 @@ class PointQuery:
         marks = ", ".join(map(literal, self._selection.reading.missing))
         return f"if(trim({text}) IN ({marks}), NULL, {text})" if marks else text
 
-    def _limit(self, role: str) -> str:
-        """SQL for whether a point is a limit of this kind."""
-        if isinstance(test := self._selection.limits[role], Condition):
+    def _flag(self, role: str) -> str:
+        """SQL for whether a point is a limit of this kind, a control or a blank."""
+        selection = self._selection
+        if isinstance(
+            test := selection.limits.get(role, selection.references.get(role)), Condition
+        ):
             return _all_true([test.sql(self._comparable)])
-        column = self._flags[role]
+        column = self._roles.flags[role]
         cell = self._aliases[column]
         return _all_true([truth(f"{cell}::VARCHAR") if column.is_text else f"{cell} = 1"])
 
@@ -215,6 +216,23 @@ class PointQuery:
             whole = all(c in self._keys.values() or (self._depth and not c.depth) for c in columns)
             (select if whole else keep).append(condition.sql(self._comparable))
         return _all_true(select), _all_true(keep)
+
+    def _reference_filter(self) -> str:
+        """SQL for whether a control or a blank counts: no term of `where` about wells is false.
+
+        A term that chooses curves, doses or roles is not meant for it, nor is one that is null.
+        """
+        tests = [
+            test for test in self._selection.references.values() if isinstance(test, Condition)
+        ]
+        others = [self._numbers.get("x0"), *map(self._roles.flags.get, self._selection.references)]
+        others += [self._tested[name] for test in tests for name in test.names]
+        terms = []
+        for condition in self._selection.conditions if self._selection.references else ():
+            columns = {self._tested[name] for name in condition.names}
+            if columns - {*self._keys.values()} and columns.isdisjoint(others):
+                terms.append(f"coalesce(({condition.sql(self._comparable)})::BOOLEAN, true)")
+        return _all_true(terms)
 
     def _comparable(self, name: str, with_text: bool) -> str:
         """The alias of a column as an expression means it: "007" is text only beside other text."""
@@ -246,7 +264,9 @@ class PointQuery:
         return f"{row}, column {names[slot if len(names) > 1 else 0]!r},"
 
     def _check_expressions(self) -> None:
-        tests = {role: self._limits[role] for role in self._limits.keys() - self._flags.keys()}
+        tests = {
+            role: self._marked[role] for role in self._marked.keys() - self._roles.flags.keys()
+        }
         if self._selection.conditions:
             tests[f"The filter {self._selection.where!r}"] = f"{self._select}, {self._keep}"
         for subject, test in tests.items():
@@ -267,8 +287,12 @@ class PointQuery:
         predictors = [column for role, column in self._numbers.items() if role[1:].isdigit()]
         for column, notation in self._notations.items():
             counts = self._select if column in self._filtered else kept
+            if column == self._numbers["y"]:
+                counts = f"({counts} OR {self._is_reference} AND {self._keep_reference})"
+            else:  # a control's dose may well read DMSO
+                counts = f"{counts} AND NOT {self._is_reference}"
             cells.check(self._aliases[column], notation, counts, is_x=column in predictors)
-        for column in self._flags.values():
+        for column in self._roles.flags.values():
             if column.type != "boolean":
                 cells.check_flags(self._aliases[column], column.is_text, kept)
         percent = {column for column, notation in self._notations.items() if notation.percent}
@@ -316,13 +340,13 @@ class PointQuery:
             return
         if x := self._numbers.get("x0"):
             _warn_of_serial_dates(self._database, self._cells.rows, self._values["x0"], x.names[0])
-        for column in self._labels.values():
+        for column in self._roles.labels.values():
             _warn_of_similar_ids(self._database, self.rows, self._aliases[column], column.names[0])
         for name, column in self._keys.items():
             cell = self._aliases[column]
             if name in selection.by:
                 _warn_of_similar_ids(self._database, self.rows, cell, name)
-            elif column in self._unassigned and column not in self._tested.values():
+            elif column in self._roles.titles.values() and column not in self._tested.values():
                 _warn_of_numeric_labels(self._database, self.rows, cell, name)
 
 

@@ -26,6 +26,7 @@ from jaxfit.catalog.batches import (
 )
 from jaxfit.catalog.database import Database, open_database
 from jaxfit.catalog.fitting import TableFit
+from jaxfit.catalog.plates import Plates
 from jaxfit.catalog.query import PointQuery
 from jaxfit.catalog.selection import Selection
 from jaxfit.catalog.sources import Files, Rows
@@ -50,18 +51,22 @@ class Catalog:
     table_fit: TableFit
     keys: list[str]
     points: int
+    """How many there are before any filter."""
+    fewest_curves: int
+    """Likewise, but a row of a nested table counts as one curve, however it is split."""
     batch_count: int
     read: Callable[[], Iterator[CurveBatch]]
     interrupt: Callable[[], Any] = lambda: None
     """Stops `read` from another thread."""
     partitions: Files | None = None
     """The files, if a worker can read each of them for itself."""
+    plates: Plates | None = None
 
     def batches(self) -> Iterator[CurveBatch]:
         count = 0
         for curves in self.read():
             count += len(curves)
-            yield curves
+            yield self.plates.attach(curves) if self.plates else curves
         if wrong := self.table_fit.array_lengths - {count}:
             raise ValueError(f"The table has {count} curves, but {wrong.pop()} values are given.")
 
@@ -109,7 +114,7 @@ def _direct_catalog(table_fit: TableFit, table: pa.Table, copy: bool) -> Catalog
     grouping = Grouping(direct_points(table, table_fit.selection), keys)
     edges = batch_edges(grouping, table_fit.selection, table_fit.batch_points)
     read = partial(direct_batches, grouping, edges, copy)
-    return Catalog(table_fit, keys, len(table), len(edges) - 1, read)
+    return Catalog(table_fit, keys, len(table), len(grouping), len(edges) - 1, read)
 
 
 def _planned_catalog(table_fit: TableFit, table: Files | pa.Table, database: Database) -> Catalog:
@@ -121,10 +126,22 @@ def _planned_catalog(table_fit: TableFit, table: Files | pa.Table, database: Dat
             "array cannot give a value for each. Put the values in a column, and give its name."
         )
     partitioned = isinstance(table, Files) and table.format == "parquet" and len(table.paths) > 1
-    apart = partitioned and not plan.spans_files and not table_fit.array_lengths
+    selection = table_fit.selection
+    plates = Plates.measure(database, points, selection) if selection.references else None
+    apart = partitioned and not (plan.spans_files or table_fit.array_lengths or plates)
     read = partial(read_batches, database, plan, points.keys)
     interrupt, partitions = database.connection.interrupt, table if apart else None
-    return Catalog(table_fit, points.keys, plan.size, len(plan.starts), read, interrupt, partitions)
+    return Catalog(
+        table_fit,
+        points.keys,
+        plan.size,
+        plan.groups,
+        len(plan.starts),
+        read,
+        interrupt,
+        partitions,
+        plates,
+    )
 
 
 def _run_batch(curves: CurveBatch, work: Callable[[CurveBatch], T]) -> list[T]:

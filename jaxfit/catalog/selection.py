@@ -1,9 +1,11 @@
 """What a call asks of a table: which columns, under which names, and how to read them."""
 
+import csv
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +17,10 @@ OF_LIMITS = {"limit_y": "y", "limit_sigma": "sigma"}
 """The roles that stand in for another in the rows that are limits."""
 MARKS = {"<": "[<≤]", ">": "[>≥]"}
 """What may begin a cell of y to show that it is a limit, and a pattern for it."""
+COLUMN = "column"
+"""The key of a table that has a curve in each column."""
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "--")
+_SEVERAL = re.compile(r"[*?\[,]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _TIME = re.compile(r"(\d+[./-]\d+[./-]\d+[ T]?)?(\d+:\d\d(:\d\d(\.\d+)?)?)?(?<=\d)Z?", re.ASCII)
 _LOOSE_NUMBER = re.compile(r"(?<!\w)\d")
@@ -58,7 +63,12 @@ class Selection:
     """In a wide table, the x of each column of `y`."""
     wide: bool = False
     """Whether the header gives x, and so says which columns are `y`."""
+    log_x: bool = False
+    """Whether x is the decimal logarithm of what the model takes."""
     by: tuple[str, ...] = ()
+    references: dict[str, tuple[str, ...] | Condition] = field(default_factory=dict)
+    """For `control` and `blank`, if they are given: their columns, or their test."""
+    normalize_within: tuple[str, ...] = ()
     per_curve: tuple[str, ...] = ()
     """Columns that give a value for each curve, such as a start, a bound or a prior's mean."""
     share_within: tuple[str, ...] | None = None
@@ -79,7 +89,8 @@ class Selection:
     @cached_property
     def tested(self) -> list[str]:
         """The columns that any expression names."""
-        tests = [test for test in self.limits.values() if isinstance(test, Condition)]
+        given = *self.limits.values(), *self.references.values()
+        tests = [test for test in given if isinstance(test, Condition)]
         return [*self.filtered, *(name for test in tests for name in test.names)]
 
     @cached_property
@@ -87,6 +98,11 @@ class Selection:
         """The columns that say which points are limits."""
         given = self.limits.items()
         return {r: c for r, c in given if not isinstance(c, Condition) and c not in MARKS}
+
+    @cached_property
+    def reference_columns(self) -> dict[str, tuple[str, ...]]:
+        """The names and patterns of the columns that hold controls and blanks, or mark them."""
+        return {r: names for r, names in self.references.items() if isinstance(names, tuple)}
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -104,19 +120,50 @@ class Selection:
     def assigned(self) -> list[str]:
         """The columns that the call gives a part in the fit."""
         columns = (self.roles | self.labels | self.flags).values()
-        return [*self.by, *(name for names in columns for name in as_names(names))]
+        keys = *self.by, *self.normalize_within
+        return [*keys, *(name for names in columns for name in as_names(names))]
 
     @cached_property
     def names(self) -> list[str]:
         """Every column that the call names."""
-        return list(dict.fromkeys([*self.assigned, *self.tested]))
+        references = (name for names in self.reference_columns.values() for name in names)
+        return list(dict.fromkeys([*self.assigned, *self.tested, *references]))
+
+    @cached_property
+    def single_names(self) -> list[str]:
+        """Where y is several columns, the names that must still be one column each."""
+        names = [*self.assigned, *self.tested]
+        for name in as_names(self.per_point.get("y")):
+            names.remove(name)
+        return names
+
+    def y_columns(self, header: Sequence[str]) -> list[int] | None:
+        """The positions of the columns that y's names and patterns fit, if it may be several.
+
+        It is None for one column, and for a list that is paired with one of x. A pattern passes
+        over the columns that have another role.
+        """
+        y = self.per_point.get("y")
+        if y is None or self.listed_x:
+            return None
+        if isinstance(y, str) and self.x and (not _SEVERAL.search(y) or _is_in(y, header)):
+            return None
+        taken = {i for name in self.single_names for i in _spelt_as(name, header)}
+        if self.x:
+            taken |= {i for found in self.references_in(header).values() for i in found}
+        return _matching(as_names(y), header, taken)
+
+    def references_in(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """The positions of the columns of controls, and of blanks."""
+        return {role: _matching(names, header) for role, names in self.reference_columns.items()}
 
     def measured_in(self, header: Sequence[str]) -> list[int]:
         """The positions of the columns of y."""
         names = {*map(fold, as_names(self.per_point.get("y")))}
-        return [
+        named = [
             i for i, name in enumerate(header) if fold(name) in names or (self.wide and is_x(name))
         ]
+        return self.y_columns(header) or named
 
     def numbers_in(self, header: Sequence[str]) -> list[int]:
         """The positions of the columns that the fit takes as numbers."""
@@ -129,8 +176,18 @@ class Selection:
 
         `in_path` are further columns, which come from the file's path.
         """
-        found = {name: find_nested(name, header) for name in self.names}
-        if absent := [n for n in self.names if not found[n] and not find_nested(n, in_path)]:
+        y, references = self.y_columns(header), self.references_in(header)
+        single = [*self.assigned, *self.tested] if y is None else self.single_names
+        several = [name for names in self.reference_columns.values() for name in names]
+        if y is not None:
+            several += as_names(self.per_point["y"])
+            in_path = [*in_path, COLUMN] if self.x else in_path
+        # A name that is no column's may yet be a field of one, or is a mistake.
+        single = [*single, *(n for n in _parts(several, header) if not _matching([n], header))]
+        found = {name: find_nested(name, header) for name in single}
+        if y == [] and all(found.values()):
+            raise ValueError(f"No column is left for y, of {', '.join(header)}.")
+        if absent := [n for n in found if not found[n] and not find_nested(n, in_path)]:
             first, *rest = sorted(absent, key=lambda name: name in self.by)
             hint = f" Nor is there {' or '.join(map(repr, rest))}." if rest else ""
             hint += " In a filter, text goes in single quotes." * (first in self.tested)
@@ -139,6 +196,7 @@ class Selection:
                 hint += " If there is no header, use col1, col2, ...; if it holds x, set wide."
             raise ValueError(f"{unknown('column', first, [*header, *in_path])}{hint}")
         positions = [position for position, _ in filter(None, found.values())]
+        positions += [*(y or ()), *(i for each in references.values() for i in each)]
         if self.wide:
             others = [i for i in range(len(header)) if i not in positions]
             check_header(header, others)
@@ -160,8 +218,7 @@ def fold(name: str) -> str:
 
 def find(name: str, header: Sequence[str]) -> int | None:
     """The column's position. The exact spelling wins, so `r` and `R` can be different bands."""
-    matches = [i for i, column in enumerate(header) if column == name]
-    matches = matches or [i for i, column in enumerate(header) if fold(column) == fold(name)]
+    matches = _spelt_as(name, header)
     if len(matches) > 1:
         places = " and ".join(str(i + 1) for i in matches)
         raise ValueError(f"The name {name!r} fits columns {places}. Rename one of them.")
@@ -176,6 +233,34 @@ def find_nested(name: str, header: Sequence[str]) -> tuple[int, str] | None:
         if position is not None:
             return position, ".".join(parts[length:])
     return None
+
+
+def _spelt_as(name: str, header: Sequence[str]) -> list[int]:
+    exact = [i for i, column in enumerate(header) if column == name]
+    return exact or [i for i, column in enumerate(header) if fold(column) == fold(name)]
+
+
+def _is_in(name: str, header: Sequence[str]) -> bool:
+    """Whether a name that looks like a pattern or a list, as `M*` does, is a column or a field."""
+    return bool(_spelt_as(name, header) or _spelt_as(name.partition(".")[0], header))
+
+
+def _parts(names: Iterable[str], header: Sequence[str]) -> list[str]:
+    """The names, where one that is no column's may be several between commas."""
+    lists = (
+        [n] if _spelt_as(n, header) else next(csv.reader([n], skipinitialspace=True), [])
+        for n in names
+    )
+    return [name for each in lists for name in each]
+
+
+def _matching(names: Iterable[str], header: Sequence[str], taken: Container[int] = ()) -> list[int]:
+    """The positions of all the columns that have one of these names, or fit it as a pattern."""
+    found = []
+    for name in _parts(names, header):
+        fitting = (i for i, column in enumerate(header) if fnmatchcase(fold(column), fold(name)))
+        found += _spelt_as(name, header) or [i for i in fitting if i not in taken]
+    return list(dict.fromkeys(found))
 
 
 def is_number(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Lay results out as tables, and write those in the format that a file's extension names."""
+"""Write a table that comes in pieces, in the format that a file's extension names."""
 
 import io
 import json
@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,121 +17,34 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from jaxfit.catalog.batches import CurveBatch
-from jaxfit.catalog.fitting import TableFit
-from jaxfit.catalog.selection import PER_POINT
 from jaxfit.catalog.sources import Files
-from jaxfit.data.arrays import Ragged
-from jaxfit.inference.diagnostics import Diagnostics
-from jaxfit.inference.tables import with_keys
-from jaxfit.noise import LIMITS
 from jaxfit.status import require
 
 Pieces = Callable[[], Iterator[pa.Table]]
 """Gives one or more tables of one schema, and can be called again."""
 
-_FIT_COLUMNS = (
-    "chi2",
-    "dof",
-    "n_points",
-    "n_clipped",
-    "x_min",
-    "x_max",
-    "p_flat",
-    "at_bound",
-    "status",
-)
-_POSTERIOR_COLUMNS = ("n_points", "n_outliers", "r_hat", "ess", "divergences", "ok", "status")
-_RESIDUAL_COLUMNS = ("fit", "residual", "used", "clipped")
-_POINT_DIAGNOSTICS = ("standardized_residuals", "leverage", "cooks_distance")
+_SHEET_ROWS, _SHEET_COLUMNS = 2**20 - 1, 2**14  # Excel's limits, beside the header
+_SHEET_BATCH = 10_000  # rows that are Python objects at one time
+_SHEET_INTEGER = 10**15  # Excel keeps 15 digits
+_SHEET_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _FITS_BLOCK = 2880
 _FITS_COLUMNS = 999
 _FITS_NAME = re.compile(r"[ -~]{1,68}")
 
 
-@dataclass(frozen=True)
-class Tabulation:
-    """What is written about a batch: a row for each curve, and on request one for each point."""
-
-    derive: Sequence[str] = ()
-    interval: str | bool | None = None
-    """The name of a method, or True to leave it to the result."""
-    level: float = 0.95
-    diagnostics: bool = False
-    residuals: bool = False
-    keep_result: bool = False
-
-    def column_names(self, table_fit: TableFit) -> dict[str, list[str]]:
-        """Those that follow the keys in each kind of table, as far as they are known unfitted."""
-        ends = ["", "_err", *(["_low", "_high"] if self.interval else [])]
-        fits = [name + end for name in (*table_fit.parameters, *self.derive) for end in ends]
-        fits += _POSTERIOR_COLUMNS if table_fit.mixture else _FIT_COLUMNS
-        selection = table_fit.selection
-        roles = [role for role in PER_POINT if role in selection.per_point]
-        points = [*_predictor_names(len(selection.x)), "y", *roles, *selection.limits]
-        points += ["outlier_probability"] if table_fit.mixture else _RESIDUAL_COLUMNS
-        if self.diagnostics:
-            fits += ["aic", "bic", *Diagnostics.per_curve]
-            fits += [name + end for name in table_fit.parameters for end in ("_t", "_p")]
-            points += _POINT_DIAGNOSTICS
-        return {"fits": fits, "points": points}
-
-    def __call__(self, table_fit: TableFit, curves: CurveBatch) -> tuple[dict[str, pa.Table], Any]:
-        """Fit a batch. Gives its tables by kind, and the result itself if that is to be kept."""
-        result = table_fit.fit(curves)
-        result = result.derive(*self.derive) if self.derive else result
-        per_curve: dict[str, np.ndarray] = {}
-        if self.interval:
-            method = {} if table_fit.mixture or self.interval is True else {"method": self.interval}
-            for name, (low, high) in result.interval(self.level, **method).items():
-                per_curve |= {f"{name}_low": low, f"{name}_high": high}
-        diagnostics = result.diagnostics() if self.diagnostics else None
-        if diagnostics is not None:
-            per_curve |= {"aic": result.aic, "bic": result.bic} | diagnostics.columns()
-        tables = {"fits": with_keys([*per_curve.items()], result.to_arrow())}
-        if self.residuals:
-            tables["points"] = _point_table(table_fit, curves, result, diagnostics)
-        return tables, result if self.keep_result else None
-
-
-def _point_table(
-    table_fit: TableFit, curves: CurveBatch, result: Any, diagnostics: Any
-) -> pa.Table:
-    """Each point as it was fitted, except the blanks that have no y."""
-    data = table_fit.data(curves)
-    predictors = data["x"] if isinstance(data["x"], tuple) else (data["x"],)
-    names = _predictor_names(len(predictors))
-    columns = {name: x.values for name, x in zip(names, predictors, strict=True)}
-    columns |= {role: data[role].values for role in ("y", *PER_POINT, *LIMITS) if role in data}
-    curve = curves.curve_of_point
-    if table_fit.mixture:
-        columns["outlier_probability"] = _flat(result.outlier_probability)
-    else:
-        known = [v.astype(bool) if v.dtype == object else np.isfinite(v) for v in columns.values()]
-        offered = np.all(known, axis=0) & curves.wanted
-        residual, used = _flat(result.residuals), _flat(result.used)
-        columns |= {"fit": columns["y"] - residual, "residual": residual, "used": used}
-        columns["clipped"] = offered & ~used & (result.n_clipped > 0)[curve]
-    if diagnostics is not None:
-        columns |= {name: _flat(diagnostics[name]) for name in _POINT_DIAGNOSTICS}
-    table = with_keys([*columns.items()], curves.keys.take(curve) if curves.keys else None)
-    return table.filter(~np.isnan(columns["y"]))
-
-
-def _predictor_names(count: int) -> list[str]:
-    return [f"x{i + 1}" for i in range(count)] if count > 1 else ["x"]
-
-
-def _flat(per_point: Ragged | np.ndarray) -> np.ndarray:
-    return per_point.values if isinstance(per_point, Ragged) else per_point.ravel()
-
-
-def check_format(path: Path, columns: Sequence[str]) -> None:
+def check_format(path: Path, columns: Sequence[str], rows: int = 0) -> None:
     """Raise now what `write_table` would raise at the end of a long run."""
     if _suffix(path) not in _WRITERS:
         raise ValueError(f"The name {path.name!r} must end in one of {', '.join(_WRITERS)}.")
     if _suffix(path) in (".fits", ".ecsv"):
         require("astropy", "astro")
+    if _suffix(path) == ".xlsx":
+        require("openpyxl", "excel")
+        if rows > _SHEET_ROWS or len(columns) > _SHEET_COLUMNS:
+            raise ValueError(
+                f"A worksheet holds {_SHEET_ROWS:,} rows and {_SHEET_COLUMNS:,} columns, and "
+                f"{path.name} needs more. Write Parquet or CSV instead."
+            )
     if _suffix(path) != ".fits":
         return
     if len(columns) > _FITS_COLUMNS:
@@ -267,6 +179,37 @@ def _write_fits(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> Non
     file.write(bytes(-size % _FITS_BLOCK))
 
 
+def _write_xlsx(file: BinaryIO, pieces: Pieces, metadata: dict[str, Any]) -> None:
+    openpyxl = require("openpyxl", "excel")
+    book = openpyxl.Workbook(write_only=True)
+    sheet, about = book.create_sheet("fits"), book.create_sheet("jaxfit")
+
+    def cell(value: Any) -> Any:
+        """Text is marked as such, or `=1+1` would be a formula. NaN is an empty cell."""
+        if value is None or value != value:
+            return None
+        if not isinstance(value, str) and abs(value) < (
+            _SHEET_INTEGER if isinstance(value, int) else np.inf
+        ):
+            return value
+        escaped = _SHEET_ESCAPED.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
+        text = openpyxl.cell.WriteOnlyCell(sheet, escaped)
+        text.data_type = "s"
+        return text
+
+    check_format(Path("the output.xlsx"), (), sum(map(len, pieces())))  # a resumed run has more
+    sheet.freeze_panes = "A2"
+    sheet.append([*map(cell, next(pieces()).column_names)])
+    for piece in pieces():
+        columns = [c.cast(pa.string()) if _is_text(c) else c for c in piece.columns]
+        for batch in pa.table(columns, names=piece.column_names).to_batches(_SHEET_BATCH):
+            for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                sheet.append([*map(cell, row)])
+    for name, value in metadata.items():
+        about.append([name, cell(value if isinstance(value, str) else json.dumps(value))])
+    book.save(file)
+
+
 def _to_astropy(piece: pa.Table, text: type) -> Any:
     astropy = require("astropy.table", "astro")
     table = astropy.Table()
@@ -302,6 +245,7 @@ _WRITERS: dict[str, Callable[[BinaryIO, Pieces, dict[str, Any]], None]] = {
     ".parquet": _write_parquet,
     ".fits": _write_fits,
     ".ecsv": _write_ecsv,
+    ".xlsx": _write_xlsx,
 }
 
 

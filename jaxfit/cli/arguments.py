@@ -68,12 +68,24 @@ def _data(parser: ArgumentParser) -> None:
         help="a built-in (hill, polynomial:2), a formula, or FILE.py:FUNCTION",
     )
     add("--x", **_NAMES, metavar="COLUMN", help="or several predictors, or a number for each --y")
-    add("--y", metavar="COLUMN", help="nested columns are written as lc.flux")
+    add("--y", action="append", metavar="COLUMN", help="as flux, lc.flux, or several: A1,A2 or '*'")
     add("--sigma", type=number_or_column, metavar="COLUMN", help="the error of y; or one number")
     add("--by", **_NAMES, metavar="COLUMNS", help="what tells curves apart; 'filename' is the file")
     add("--wide", action="store_true", help="the header holds x, and each row a curve")
     add("--where", metavar="SQL", help="use only these points, as \"flag == 0 and band == 'g'\"")
+    add("--log-x", action="store_true", help="x is log10 of the dose")
     add("--from-mag", type=float, metavar="ZEROPOINT", help="fit the flux; y is in magnitudes")
+
+
+def _screens(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("plates and screens").add_argument
+    add("--control", metavar="SQL", help="the rows where y is 100%%; in a wide table, columns")
+    add("--blank", metavar="SQL", help="and where it is 0%%")
+    add("--normalize-within", **_NAMES, metavar="COLUMNS", help="what tells plates apart")
+    add("--plates", metavar="FILE", help="write each plate's controls, blanks and Z'")
+    add("--hits", action="store_true", help="call each curve up, down, flat or unclear")
+    add("--fdr", type=float, metavar="RATE", help="of false discoveries in those (default: 0.05)")
+    add("--min-effect", type=float, metavar="SIZE", help="the least change of y that is a hit")
 
 
 def _parameters(parser: ArgumentParser) -> None:
@@ -101,6 +113,12 @@ def _noise(parser: ArgumentParser) -> None:
     add("--clip", type=float, metavar="K", help="drop points that are K sigma or more from the fit")
     add("--clip-scale", choices=["robust"], help="widen sigma to the scatter of the residuals")
     add("--clip-readmit", action="store_true", help="let clipped points come back")
+    add(
+        "--rout",
+        type=float,
+        metavar="Q",
+        help="drop outliers at this false-discovery rate, as 0.01",
+    )
     add("--loss", choices=["linear", "huber", "soft_l1", "cauchy", "arctan"], help="a robust loss")
     add("--loss-scale", type=number_or_column, metavar="S", help="where the loss leaves the square")
     add("--family", choices=["gaussian", "poisson", "binomial", "gamma"], help="the noise")
@@ -142,7 +160,7 @@ def _output(parser: ArgumentParser) -> None:
         "-o",
         "--output",
         metavar="FILE",
-        help=".csv, .tsv, .parquet, .fits or .ecsv (default: print)",
+        help=".csv, .tsv, .parquet, .fits, .ecsv or .xlsx (default: print)",
     )
     add("--derive", **_NAMES, metavar="NAMES", help="the model's own quantities, as t_peak or ic50")
     add(
@@ -152,7 +170,9 @@ def _output(parser: ArgumentParser) -> None:
         choices=["wald", "profile", "bootstrap"],
         help="add NAME_low and NAME_high (default: profile, or wald where that is exact)",
     )
-    add("--level", type=float, help="of the intervals (default: 0.95)")
+    add("--level", type=float, help="of intervals, and of the test for --versus (default: 0.95)")
+    add("--invert", action="extend", type=_numbers, metavar="Y", help="add the x that gives this y")
+    add("--versus", metavar="MODEL", help="fit this model too, and say which the data support")
     add("--diagnostics", action="store_true", help="add tests of each fit")
     add("--residuals", metavar="FILE", help="write each point's residual and clipping flag")
     add("--report", metavar="FILE.html", help="write a page with pictures of the fits")
@@ -187,6 +207,10 @@ def number_or_column(text: str) -> float | str:
         return float(text)
     except ValueError:
         return text
+
+
+def _numbers(text: str) -> list[float]:
+    return [*map(float, names(text))]
 
 
 def _pairs(
@@ -241,7 +265,18 @@ def _delimiter(text: str) -> str:
     return delimiter
 
 
-_GROUPS = _data, _parameters, _limits, _noise, _mixture, _solver, _output, _reading, _running
+_GROUPS = (
+    _data,
+    _screens,
+    _parameters,
+    _limits,
+    _noise,
+    _mixture,
+    _solver,
+    _output,
+    _reading,
+    _running,
+)
 _NAMES: dict[str, Any] = {"action": "extend", "type": names}
 _VALUES: dict[str, Any] = {"action": "extend", "type": _values, "metavar": "NAME=VALUE"}
 _FORMULAS: dict[str, Any] = {"action": "extend", "type": _formulas, "metavar": "NAME=FORMULA"}

@@ -26,10 +26,12 @@ from jaxfit.models import BUILT_IN
 from jaxfit.noise import LIMITS
 from jaxfit.status import require, unknown
 
+_SIDE_FILES = "residuals", "plates"
 _NEEDS = {
     "clip_scale": "clip",
     "clip_readmit": "clip",
-    "level": "interval",
+    "fdr": "hits",
+    "min_effect": "hits",
     "outliers": "mixture",
     "chains": "mixture",
     "draws": "mixture",
@@ -48,7 +50,7 @@ def _fit(options: dict[str, Any]) -> None:
     started = time.perf_counter()
     model, inputs = options.pop("model"), options.pop("table")
     output, page = options.pop("output", None), options.pop("report", None)
-    written = [Path(path) for path in (output, page, options.get("residuals")) if path]
+    written = [Path(path) for path in (output, page, *map(options.get, _SIDE_FILES)) if path]
     files = locate(inputs)
     check_outputs(written, files)
 
@@ -66,6 +68,8 @@ def _fit(options: dict[str, Any]) -> None:
         if address := options.pop("scheduler", None):
             options["client"] = stack.enter_context(require("distributed", "dask").Client(address))
         target = output or Path(stack.enter_context(TemporaryDirectory()), "fits.csv")
+        if "versus" in options:
+            options["versus"] = _load_model(options["versus"])
         watch = on_result if report is not None or results is not None else None
         counts = fit_to_file(_load_model(model), files, target, on_result=watch, **options)
         if not output:
@@ -95,6 +99,14 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     for option, needed in _NEEDS.items():
         if option in options and needed not in options:
             raise ValueError(f"--{option.replace('_', '-')} needs --{needed}.")
+    if "level" in options and not options.keys() & {"interval", "versus"}:
+        raise ValueError("--level needs --interval.")
+    if "rout" in options:
+        if "clip" in options:
+            raise ValueError("--rout and --clip are two ways to drop outliers. Choose one.")
+        options["clip"] = jaxfit.Clip(fdr=options.pop("rout"))
+    if len(options.get("y", ())) == 1:  # the library knows if its commas part several names
+        [options["y"]] = options["y"]
     if "mixture" in options and options.keys() & {"report", "summary"}:
         raise ValueError("--report and --summary describe plain fits, not a --mixture.")
     for option in {"p0", "fixed", "bounds", "priors", "tied"} & options.keys():
@@ -109,7 +121,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     if listed:  # a wide table, with a column of y, and perhaps of sigma, for each x
         options["x"] = x
         for option in {"y", *PER_POINT, *LIMITS, *OF_LIMITS} & options.keys():
-            columns = names(str(options[option]))
+            columns = names(options[option]) if isinstance(options[option], str) else []
             if len(columns) > 1 and (option not in LIMITS or len(columns) == len(x)):
                 options[option] = columns
     return options
@@ -137,15 +149,17 @@ def _axis_labels(model: str, options: dict[str, Any]) -> dict[str, str]:
     x, y = options.get("x", []), options.get("y")
     # A Fourier series is drawn against its phase, and a regression names its own axis.
     if len(x) == 1 and model.partition(":")[0] not in ("fourier", LINEAR):
-        labels["xlabel"] = x[0]
+        labels["xlabel"] = f"10^({x[0]})" if "log_x" in options else x[0]
     if "from_mag" in options:
         labels["ylabel"] = "flux"
-    elif isinstance(y, str):
+    elif "control" in options:
+        labels["ylabel"] = "share of control"
+    elif isinstance(y, str) and "*" not in y:
         labels["ylabel"] = f"{y} / {options['trials']}" if "trials" in options else y
     return labels
 
 
-def _report(page: str, title: str, labels: dict[str, str]) -> Any:
+def _report(page: str, title: str, labels: dict[str, Any]) -> Any:
     if not page.lower().endswith((".html", ".htm")):
         raise ValueError(f"The name of the report, {page!r}, must end in .html.")
     require("matplotlib", "plot")

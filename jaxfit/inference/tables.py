@@ -15,7 +15,7 @@ def columns_of(fits: Fits) -> list[tuple[str, Any]]:
     """The columns after the keys, as pyarrow or flat NumPy arrays."""
     statistics = "chi2", "dof", "n_points", "n_clipped", "x_min", "x_max"
     return [
-        *estimate_columns(fits.params, fits.stderr),
+        *estimate_columns(fits.params, fits.stderr, fits),
         *((note_key(k), _note_column(fits, k, q)) for k, q in fits.quantities.items() if q.notes),
         *((name, np.ravel(getattr(fits, name))) for name in statistics),
         ("p_flat", p_flat(fits)),
@@ -24,10 +24,17 @@ def columns_of(fits: Fits) -> list[tuple[str, Any]]:
     ]
 
 
-def estimate_columns(params: Mapping[str, Any], stderr: Mapping[str, Any]) -> list[tuple[str, Any]]:
+def estimate_columns(
+    params: Mapping[str, Any], stderr: Mapping[str, Any], fits: Fits
+) -> list[tuple[str, Any]]:
+    """Each value and its error. A fixed parameter that is also a key is left to that column."""
+    keys = () if fits.keys is None else fits.keys.column_names
+    found = *fits.parameters.free, *fits.parameters.tied
+    shown = {n for i, n in enumerate(fits.names) if n in keys and i not in found}
     columns = []
     for name, values in params.items():
-        columns += [(name, np.ravel(values)), (f"{name}_err", np.ravel(stderr[name]))]
+        columns += [(name, np.ravel(values))] * (name not in shown)
+        columns += [(f"{name}_err", np.ravel(stderr[name]))]
     return columns
 
 

@@ -83,6 +83,8 @@ def _cause(single: Fits) -> str:
             if single.snapshot is None:
                 return "has data that cannot be fitted"
             return _bad_parameters(single) or _bad_data(single)
+        case Status.NO_CONTROL:
+            return "has points on a plate with no usable control or blank"
         case Status.TOO_FEW_POINTS:
             return (
                 f"has {single.n_points} usable points for {len(single.parameters.free)} parameters"

@@ -283,7 +283,7 @@ class Posterior:
             for name, codes in self._note_codes.items()
         ]
         columns = [
-            *estimate_columns(self.params, self.stderr),
+            *estimate_columns(self.params, self.stderr, self._plain),
             *notes,
             ("n_points", np.ravel(self.n_points)),
             ("n_outliers", statistics.n_outliers),
@@ -333,6 +333,16 @@ class Posterior:
             f"has an r_hat of {self.r_hat[worst]:.3f} for {worst}, {self.ess[fewest]:.0f} "
             f"effective draws of {fewest} and {self.divergences} divergences"
         )
+
+    def _with_status(self, chosen: np.ndarray, status: Status) -> Self:
+        """With a more exact reason why some curves could not be fitted."""
+
+        def marked(part: Any) -> Any:
+            return part._replace(status=np.where(chosen, status, part.status).astype(np.int32))
+
+        solution, statistics = marked(self._plain.solution), marked(self._statistics)
+        plain = replace(self._plain, solution=solution)
+        return replace(self, _plain=plain, _samples=self._samples._replace(statistics=statistics))
 
     def with_keys(self, keys: "pyarrow.Table | None") -> Self:
         """The posterior with other ``keys``, which lead its tables and label its pictures.

@@ -16,7 +16,7 @@ import jaxfit
 from jaxfit.catalog import fit_to_file
 from jaxfit.catalog.fitting import TableFit, read_call
 from jaxfit.catalog.run import open_catalog
-from jaxfit.catalog.writers import Tabulation
+from jaxfit.catalog.tabulation import Tabulation
 from tests import hogg
 
 OPTIONS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id", "batch_points": 200}

@@ -130,6 +130,15 @@ def test_priors_ties_and_limits_keep_their_commas():
     assert (options["limit_y"], options["limit_sigma"]) == ("depth", 0.2)
 
 
+def test_a_curve_for_each_column(fits):
+    Path("melt.csv").write_text('T,A1,A2,"B, raw"\n0,1,1,1\n1,2,3,4\n2,3,5,7\n')
+    for y, slopes in ("A1,A2", [1, 2]), ("A2 --y 'B, raw'", [2, 3]), ("'*'", [1, 2, 3]):
+        assert fits(f"melt.csv --model line --x T --y {y}").slope.tolist() == pytest.approx(slopes)
+    assert "column" not in fits("melt.csv --model line --x T --y 'B, raw'")
+    flags = make_parser().parse_args(["fit", "in", "--model", "m", "--rout", "0.01"])
+    assert _options(flags)["clip"] == Clip(fdr=0.01)
+
+
 def test_a_formula_names_its_predictor_as_the_table_does(fits, wells):
     found = fits(f"{LINE} --model 'start + rate * T'")
     np.testing.assert_allclose(found.rate, [line.slope for line in regressions(wells)])
@@ -141,6 +150,7 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
     keywords = set(signature(fit_to_file).parameters)
     assert keywords - flags == {"on_result", "client", "keep_samples"}
     own = {"help", "traceback", "report", "summary", "scheduler", "clip_scale", "clip_readmit"}
+    own |= {"rout"}
     assert flags - keywords == own
 
 
@@ -152,7 +162,7 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
         (f"{LINE} --prior 'slope=normal(1)'", "must be written normal(mean, width)"),
         (f"{LINE} --by wel", "Did you mean 'well'"),
         (f"{LINE} --fix slop=1", "Did you mean 'slope'"),
-        (f"{LINE} --y well", "data row 1, column 'well', holds 'b'"),
+        (LINE.replace("--y od", "--y well"), "data row 1, column 'well', holds 'b'"),
         (f"{LINE} --clip-readmit", "--clip-readmit needs --clip"),
         (f"{LINE} --resume", "--resume needs --output"),
         (f"{LINE} --link log", "for the model 'linear'"),
