@@ -44,8 +44,9 @@ class Layout(NamedTuple):
 
     width: int  # rows per chunk
     lanes: int  # curves per chunk
-    chunks: int | None  # the most that one call takes; None on a GPU, where a call is one chunk
+    chunks: int  # the most that one call takes
     tiling: Tiling  # how the rows are walked
+    accelerated: bool = False  # for a GPU: a call is one chunk, with its lanes first
 
 
 class Demands(NamedTuple):
@@ -124,7 +125,7 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
         table, *points = lax.fori_loop(0, chunks, visit, tuple(empty))
         return table, points[0] if points else None
 
-    if layout.chunks is None:
+    if layout.accelerated:
         return for_accelerator(run_one)
     return routine(run) if layout.tiling.compiled_whole else run
 

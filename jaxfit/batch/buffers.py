@@ -52,7 +52,7 @@ class Stage:
     def __init__(self, curves: Curves, per_curve: Chunk, layout: Layout, dtype: np.dtype) -> None:
         self.curves, self.layout = curves, layout
         self.sources = per_curve._replace(columns={})
-        lead, chunks = 2 if curves.dense else 1, layout.chunks or 1
+        lead, chunks = 2 if curves.dense else 1, layout.chunks
 
         def for_points(name: str, column: Any) -> np.ndarray:
             inner = (layout.width,) if name == "y_cov" else column.shape[lead:]

@@ -199,7 +199,7 @@ class _Run:
                 units = min((lanes for lanes in known if units <= lanes <= cheap), default=units)
             while True:
                 lanes = units * kind.room
-                layout = Layout(kind.width, lanes, None, tiling)
+                layout = Layout(kind.width, lanes, 1, tiling, accelerated=True)
                 program = programs.program(
                     self.kernel, function, layout, part.device, *shapes(lanes), source.x64
                 )

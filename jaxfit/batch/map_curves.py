@@ -76,7 +76,7 @@ def map_curves(
 
 def _blocks(slots: np.ndarray, layout: Layout, workers: int) -> list[np.ndarray]:
     """The chunks in calls: one for each worker if they are few, and otherwise several each."""
-    most, each = layout.chunks or 1, -(-len(slots) // workers)
+    most, each = layout.chunks, -(-len(slots) // workers)
     size = min(max(each // 4, most // 4, 1), each, most)
     return [slots[begin : begin + size] for begin in range(0, len(slots), size)]
 
