@@ -22,10 +22,11 @@ from jaxfit.noise.base import Noise
 from jaxfit.options import Options
 from jaxfit.parameters import Parameters
 from jaxfit.solver.covariance import Solution
-from jaxfit.solver.fit import fit_chunk
+from jaxfit.solver.fit import FAST_ITERATIONS, fit_chunk
 from jaxfit.solver.normal_equations import WIDE
 from jaxfit.solver.points import Chunk
 from jaxfit.solver.problem import Settings, Setup
+from jaxfit.status import Status
 
 _GOLDEN = 0x9E3779B97F4A7C15  # 2⁶⁴/φ, whose multiples spread evenly (Fibonacci hashing)
 
@@ -162,6 +163,9 @@ class Job:
 
         A chunk runs as long as its slowest curve, so it stops when few are left and those are run
         again among their own kind. They retrace the same steps, so neighbours change no answer.
+
+        A curve that the QR solver cannot finish is run again too, by a program that follows kinks.
+        That takes twice as long to compile and three times as long to run, and few models need it.
         """
         dtype = self.source.dtype
         settings = self.options.settings(dtype, self.noise.absolute)._replace(
@@ -175,13 +179,17 @@ class Job:
         if rows is None:
             self.curves.fingerprints.setdefault(dtype, prints)
         outcome = Outcome(solution, kept, _for_curves(self.curves.lengths, rows))
-        late = np.flatnonzero(solution.status < 0)
-        if groups is not None and len(late):
-            late = np.flatnonzero(np.isin(groups, groups[late]))
-        if len(late):
-            rows, groups = late if rows is None else rows[late], subset(groups, late)
-            start = _for_curves(start, late)
-            outcome.update(late, self.attempt(start, max_iter, rows, groups, qr, cautious))
+        reruns = [(self, solution.status < 0)]
+        if qr and not self.setup.kinks and not self.setup.linear:
+            crawled = (solution.status == Status.MAX_ITERATIONS) & (max_iter > FAST_ITERATIONS)
+            with_kinks = replace(self, setup=self.setup._replace(kinks=True))
+            reruns.append((with_kinks, crawled | (solution.status == Status.STALLED)))
+        for job, flags in reruns:
+            if flags.any():
+                at = np.flatnonzero(flags if groups is None else np.isin(groups, groups[flags]))
+                begin, which = _for_curves(start, at), at if rows is None else rows[at]
+                again = job.attempt(begin, max_iter, which, subset(groups, at), qr, cautious)
+                outcome.update(at, again)
         return outcome
 
 

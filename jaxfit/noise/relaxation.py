@@ -108,8 +108,7 @@ class Stages:
         status = jnp.where(astray & (state.status != Status.MAX_ITERATIONS), failure, state.status)
 
         done = state._replace(quadratic=exact, status=status.astype(state.status.dtype))
-        running = jnp.full_like(state.status, lm.RUNNING)
-        fresh = lm.begin(state.params, running, type(exact.system))
+        fresh = lm.restart(state, state.params)
         return _Progress(
             lm.select(again, fresh, lm.select(ended, done, state)),
             stage + again,

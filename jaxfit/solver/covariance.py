@@ -113,7 +113,7 @@ def conclude(
     undetermined &= converged
     if problem.setup.qr and not task.linear:
         effects = column_squares * (values / stretch) ** 2 / dispersion
-        at_rest = converged | (state.status == Status.STALLED)
+        at_rest = converged | ((state.status == Status.STALLED) & problem.setup.kinks)
         undetermined |= at_rest & valleys.ran_away(values, diagonal(cov), effects)
     ill = _is_ill_conditioned(curvature) & ~lost.any(0)
 
@@ -143,7 +143,7 @@ def conclude(
 def _side_of_kink(task: lm.Task, state: lm.State) -> tuple[System, Array | bool]:
     """The JᵀJ to take the errors from, and whether the minimum is flat on one side of a kink."""
     system = state.quadratic.system
-    if state.bundle is None or task.linear:
+    if state.bundle is None:
         return system, False
     assert isinstance(system, QRFactor)
     side, flat = state.bundle.flattest_side(system)

@@ -48,7 +48,8 @@ def fit_chunk(
     if parameters.priors:
         unsettled &= ~(parameters.has_prior(inputs) & objective.absolute)
     status = _first_status(bad | _is_unusable(problem, summary, box), summary, unsettled, groups)
-    state = lm.begin(coordinates.inward(start), status, QRFactor if setup.qr else NormalEquations)
+    form = QRFactor if setup.qr else NormalEquations
+    state = lm.begin(coordinates.inward(start), status, form, setup.kinks)
     stragglers = (status == lm.RUNNING).sum() * settings.straggler_share
     magnitude = None if objective.quadratic else _typical_magnitude(problem)
 

@@ -231,13 +231,14 @@ def _search(
     doubtful = first[0].doubtful & (first[0].iterations < settings.max_iter)
 
     def again() -> tuple:
+        careful = setup._replace(qr=True, kinks=not setup.linear)
         onward = start.at[jnp.array(setup.parameters.free)].set(first[0].params)
         rest = chunk._replace(
             inputs=chunk.inputs | {"start": onward}, length=chunk.length * doubtful
         )
         return select(
             doubtful,
-            fit_chunk(setup._replace(qr=True), tiling, constants, settings, rest),
+            fit_chunk(careful, tiling, constants, settings, rest),
             first,
         )
 

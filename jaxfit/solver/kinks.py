@@ -1,4 +1,4 @@
-"""Minima at kinks of the cost, found by a bundle method. Only the QR pass uses it.
+"""Minima at kinks of the cost, found by a bundle method. Only a fit that stalls needs it.
 
 Where a model has a corner (``abs``, ``maximum``, ``interp``), the cost has a kink wherever that
 corner passes a data point. A minimum often lies on one, and the gradient is zero on neither side of

@@ -17,8 +17,8 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
 and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
-also copes with ``kinks`` and with endless ``valleys``. A first reading can skip ``bundle``,
-``cuts`` and ``valley``, which are None in the fast pass.
+also copes with endless ``valleys`` and, if it stalls, with ``kinks``. A first reading can skip
+``bundle``, ``cuts`` and ``valley``, which are None in the fast pass.
 
 Arrays are ``(C,)`` unless they say otherwise. ``once`` changes no value: it tells the compiler to
 store one.
@@ -98,7 +98,7 @@ class State(NamedTuple):
     step: Array  # (P, C): trial − params, which costs a GPU a launch to work out again
     predicted_reduction: Array  # of the cost, at the trial
     corrected: Array  # the trial is a refused one with a second-order correction
-    bundle: kinks.Bundle | None  # in the QR pass, points that were tried
+    bundle: kinks.Bundle | None  # where kinks are followed, points that were tried
     valley: valleys.Valley | None  # in the QR pass, how the fit has been moving
 
 
@@ -107,7 +107,9 @@ def select(condition: Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
-def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State:
+def begin(
+    start: Array, status: Array, form: Callable[[Array], System], follow_kinks: bool = False
+) -> State:
     """The state whose first iteration evaluates ``start``. ``form`` is the type of its system."""
     zero, size, count = jnp.zeros_like(start[0]), len(start) + 1, jnp.zeros_like(status)
     empty = form(jnp.zeros((size, size, *zero.shape), zero.dtype))
@@ -125,9 +127,15 @@ def begin(start: Array, status: Array, form: Callable[[Array], System]) -> State
         step=zeros,
         predicted_reduction=zero,
         corrected=zero > 0,
-        bundle=kinks.Bundle.empty(start) if qr else None,
+        bundle=kinks.Bundle.empty(start) if follow_kinks else None,
         valley=valleys.Valley.at(start) if qr else None,
     )
+
+
+def restart(state: State, start: Array) -> State:
+    """``begin`` again in the same way, with every lane running."""
+    running = jnp.full_like(state.status, RUNNING)
+    return begin(start, running, type(state.quadratic.system), state.bundle is not None)
 
 
 def minimize(task: Task, state: State, stragglers: Array) -> State:
@@ -152,7 +160,7 @@ def _iterate(task: Task, old: State) -> State:
         state.corrected, (old.trial, at_trial), (state.params, state.quadratic)
     )
     cuts = None
-    if state.bundle is not None and not task.linear:
+    if state.bundle is not None:
         bundle = state.bundle.including(old.trial, *at_trial[:2], state.status == RUNNING)
         state = state._replace(bundle=once(bundle))
         cuts = state.bundle.cuts(origin, cost, system)
@@ -359,6 +367,7 @@ def _running_away(task: Task, state: State, stalled: Array) -> Array | bool:
     doubled = valley.doubled(state.params, state.scale, _variance(task, state), logarithmic)
     receding = state.decrement > valley.cost - task.groups.total(state.quadratic.cost)
     away = task.groups.anywhere((doubled & (receding | logarithmic)).any(0))
+    stalled &= state.bundle is not None  # or else a kink may be all that is in the way
     return away & (stalled | valley.level_for_long(state.iterations))
 
 
@@ -446,9 +455,8 @@ def refit_until_settled(
         ran = last.state.status == RUNNING
         changed &= ran & (state.status >= 0) & (state.status < Status.NONFINITE)
         done = state._replace(status=jnp.where(state.status < 0, POSTPONED, state.status))
-        fresh = begin(start, jnp.full_like(state.status, RUNNING), type(state.quadratic.system))
         return _Round(
-            select(changed, fresh, done),
+            select(changed, restart(state, start), done),
             select(ran, revised, last.weighting),
             last.iterations + jnp.where(ran, jnp.maximum(state.iterations, 0), 0),
         )

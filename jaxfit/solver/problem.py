@@ -34,6 +34,7 @@ class Setup(NamedTuple):
     linear: bool = False  # the cost is quadratic in the free parameters
     damped: bool = True  # Levenberg-Marquardt, and not Gauss-Newton
     qr: bool = False  # QR in place of the normal equations, and differences where autodiff fails
+    kinks: bool = False  # with QR: follow the cost's kinks
     clip: bool = False
     robust_clip: bool = False  # clip in units of the residuals' own scale
     readmit: bool = False  # a clipped point may come back
