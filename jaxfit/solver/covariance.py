@@ -171,7 +171,7 @@ def separated(
 ) -> Array:
     """The parameters that rest on points fitted as certain, such as a group whose counts are all 0.
 
-    Their optimum is at infinity, though the gain on the way there falls below any tolerance.
+    Their optimum is at infinity, though the reduction on the way there falls below any tolerance.
     """
     groups, params = problem.groups, state.params
     certain = one_sided & (problem.points.weight > 0)

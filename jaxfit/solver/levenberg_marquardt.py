@@ -191,7 +191,7 @@ class _Local(NamedTuple):
     cuts: kinks.Cuts | None  # what is known of kinks nearby
 
     def predicted_reduction(self, step: Array) -> Array:
-        smooth = self.system.gain(step)
+        smooth = self.system.predicted_reduction(step)
         return smooth if self.cuts is None else smooth - self.cuts.heights(step).max(0)
 
 
@@ -301,7 +301,9 @@ def _solve_within_bounds(
     if cuts is None:
         held = pressed(*on_bounds, gradient(system, groups))
         factors = solve(system, groups, held, ridge)
-        return _GaussNewton(factors, groups.total(system.gain(factors.step)), held, none)
+        return _GaussNewton(
+            factors, groups.total(system.predicted_reduction(factors.step)), held, none
+        )
     ridge, running = none if ridge is None else ridge, groups.anywhere(state.status == RUNNING)
     step = kinks.gauss_newton(system, cuts, groups, on_bounds, ridge, running)
     decrement = step.decrement(system, cuts, ridge, groups)

@@ -40,8 +40,8 @@ class QRFactor(NamedTuple):
         """The matrix with rows below it that add ``damping`` to the diagonal of JᵀJ."""
         return jnp.concatenate([self.matrix, on_diagonal(jnp.sqrt(damping), len(self.matrix))[:-1]])
 
-    def gain(self, step: Array) -> Array:
-        """The predicted reduction |r|² − |r − J·step|²."""
+    def predicted_reduction(self, step: Array) -> Array:
+        """|r|² − |r − J·step|²."""
         change = add_up(self.matrix[:, :-1] * step, axis=1)
         return add_up(change * (2 * self.matrix[:, -1] - change))
 

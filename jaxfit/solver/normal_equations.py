@@ -44,7 +44,7 @@ class NormalEquations(NamedTuple):
         """The matrix with JᵀJ + diag(damping) in the place of JᵀJ."""
         return self.matrix + on_diagonal(damping, len(self.matrix))
 
-    def gain(self, step: Array) -> Array:
+    def predicted_reduction(self, step: Array) -> Array:
         """|r|² − |r − J·step|² = stepᵀ·(2·Jᵀr − JᵀJ·step): the predicted fall in the cost."""
         curvature = add_up(self.matrix[:-1, :-1] * step, axis=1)
         return add_up(step * (2 * self.matrix[-1, :-1] - curvature))

@@ -101,7 +101,7 @@ class Separable:
         newton = solve(system, Groups(), box.held)
         step = constrained_step(system, Groups(), box, newton, jnp.isfinite(cost))
         best = jnp.where(step <= box.low, low, jnp.where(step >= box.high, high, origin + step))
-        return cost - system.gain(step), once(placed(best, linear, values))
+        return cost - system.predicted_reduction(step), once(placed(best, linear, values))
 
     def refined(self, values: Array, by_factors: Array, max_iter: Any) -> tuple[Array, Array]:
         """Levenberg-Marquardt on θ: the cost, and the values. Some move ``by_factors``."""

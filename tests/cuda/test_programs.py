@@ -67,6 +67,15 @@ def ill_conditioned(points):
     return jaxfit.fit_linear(np.vander(x, 4), y, 0.1)
 
 
+def broken_sticks():
+    """Some end at a kink, whose errors depend on whether the knee lands on it to the last bit."""
+    x = np.linspace(0, 10, 24)
+    y = np.random.default_rng(0).normal(np.maximum(x - 5.1, 0), 0.3, (100, 24))
+    found = jaxfit.fit(lambda x, a, knee: a * jnp.maximum(x - knee, 0), x, y, 0.3, p0=[1, 5])
+    assert found.ok.all()
+    return found.chi2, values(found.params), 0.05
+
+
 def correlated():
     x, y, _ = decays(20, 30)
     return jaxfit.fit(decay, x, y, y_cov=0.04 * 0.5 ** abs(np.c_[:30] - np.r_[:30]), **START)
@@ -111,6 +120,7 @@ JOBS = {
     "Gaussians, float32": lambda: gpu_costs.spots(20_000)[0](),
     "Gauss-Newton": lambda: decay_fit(10, method="gauss-newton"),
     "QR": lambda: ill_conditioned(200),
+    "kinks": broken_sticks,
     "not pointwise, float32": blurred,
     "clip": lambda: decay_fit(60, clip=4),
     "clip with no sigma, float32": lambda: decay_fit(30, sigma=False, clip=4, **SINGLE),
