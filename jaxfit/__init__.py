@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from jaxfit.api.fit import fit as fit
     from jaxfit.api.fit import fit_linear as fit_linear
     from jaxfit.api.least_squares import least_squares as least_squares
+    from jaxfit.api.periodogram import Periodogram as Periodogram
+    from jaxfit.api.periodogram import periodogram as periodogram
     from jaxfit.api.solve import solve as solve
     from jaxfit.catalog import fit_table as fit_table
     from jaxfit.data.arrays import Ragged as Ragged
@@ -27,6 +29,7 @@ _HOMES = {
     "Clip": "options",
     "FitResult": "result",
     "FitWarning": "status",
+    "Periodogram": "api.periodogram",
     "Prior": "parameters",
     "Ragged": "data.arrays",
     "Status": "status",
@@ -37,6 +40,7 @@ _HOMES = {
     "fit_table": "catalog",
     "least_squares": "api.least_squares",
     "model": "models.base",
+    "periodogram": "api.periodogram",
     "solve": "api.solve",
 }
 __all__ = ["models"]

@@ -170,6 +170,21 @@ class FitResult:
 
         return self._fits.shaped(information_criterion(self._fits, "bic"))
 
+    @property
+    def period_rival(self) -> np.ndarray:
+        """``(...)``: after a search for the period, the next best one. NaN if there is none."""
+        return self._of_search("period_rival")
+
+    @property
+    def rival_delta_chi2(self) -> np.ndarray:
+        """``(...)``: how much worse that fits, in units of the residual variance, or else zero."""
+        return self._of_search("rival_delta_chi2")
+
+    @property
+    def false_alarm(self) -> np.ndarray:
+        """``(...)``: the probability that a search of pure noise finds as good a period."""
+        return self._of_search("false_alarm")
+
     def predict(self, x: Any, offset: ArrayLike | None = None) -> Any:
         """The fitted curves at ``x``, shaped ``(..., M)``. A GLM gives its mean.
 
@@ -457,6 +472,14 @@ class FitResult:
             return fits
         totals = totals_to_remember(fits) | self._flat("aic", "bic")
         return replace(fits, remembered={**fits.remembered, **totals})
+
+    def _of_search(self, name: str) -> np.ndarray:
+        if name not in self._fits.remembered:
+            raise AttributeError(
+                f"{name} comes from a search: fit models.fourier with bounds on its period, and no "
+                "start for it."
+            )
+        return self._fits.shaped(self._fits.remembered[name])
 
     def _flat(self, *names: str) -> dict[str, np.ndarray]:
         return {name: getattr(self, name).reshape(-1) for name in names}

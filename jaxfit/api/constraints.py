@@ -12,6 +12,7 @@ from jaxfit.data.curves import Form
 from jaxfit.data.units import Powers, Y
 from jaxfit.models.base import MOST_PARAMETERS, Model
 from jaxfit.models.redundancy import redundant_scales
+from jaxfit.models.series import harmonics_of
 from jaxfit.noise.base import Noise
 from jaxfit.options import Options
 from jaxfit.parameters import Parameters, Prior
@@ -31,8 +32,11 @@ class Named(NamedTuple):
     parameters: Parameters
 
 
-def read_parameters(model: Model, noise: Noise, options: Options) -> Named:
-    """Check the options that name parameters. ``model`` has had its ties applied."""
+def read_parameters(model: Model, noise: Noise, options: Options, searches: bool = False) -> Named:
+    """Check the options that name parameters. ``model`` has had its ties applied.
+
+    A caller that ``searches`` for periods needs only bounds on that of a Fourier series.
+    """
     own = noise.parameters
     names = (*model.names, *(each.name for each in own))
     if len(set(names)) < len(names):
@@ -42,6 +46,7 @@ def read_parameters(model: Model, noise: Noise, options: Options) -> Named:
     bounds, priors = dict(options.bounds or {}), dict(options.priors or {})
     given = {"p0": p0, "fixed": fixed, "bounds": bounds, "shared": shared, "priors": priors}
     _check_names(given, names, model)
+    _check_required(given, model, searches and harmonics_of(model) > 0)
     for name in model.anchored:
         if name in p0:
             fixed.setdefault(name, p0.pop(name))
@@ -88,8 +93,15 @@ def _check_names(given: dict[str, Any], names: tuple[str, ...], model: Model) ->
                 raise unknown(f"parameter in {option}:", key, names)
             if key in model.ties and option != "p0":
                 raise ValueError(f"{key} is tied, so it cannot be in {option} as well.")
-    for name in {*model.required} - {*given["fixed"], *given["p0"], *model.ties}:
-        raise ValueError(f"{model.name} needs its {name}: give it in fixed, or in p0 to refine it.")
+
+
+def _check_required(given: dict[str, Any], model: Model, searchable: bool) -> None:
+    bounded = {*given["bounds"], *given["priors"], *model.bounds} if searchable else set()
+    for name in {*model.required} - {*given["fixed"], *given["p0"], *model.ties, *bounded}:
+        search = " To search for it, give its bounds." * searchable
+        raise ValueError(
+            f"{model.name} needs its {name}: give it in fixed, or in p0 to refine it.{search}"
+        )
 
 
 def _within_domain(model: Model, noise: Noise) -> dict[str, tuple]:

@@ -12,6 +12,7 @@ from jaxfit.api.arguments import unlabel
 from jaxfit.api.request import make_job
 from jaxfit.batch.job import Job
 from jaxfit.batch.map_curves import progress_bar
+from jaxfit.batch.periods import find_periods, is_searched, judged
 from jaxfit.batch.priors import solve_with_priors
 from jaxfit.data.arrays import Ragged, column_names, read_design
 from jaxfit.inference.fits import Fits
@@ -97,6 +98,7 @@ def fit(
         Starting values, by name or in the order of the model's signature.
     bounds : for each curve
         ``{name: (low, high)}``, with None or infinity for no bound. They replace the model's own.
+        Those on the ``period`` of ``models.fourier`` are searched, if it has no start.
     fixed : for each curve
         ``{name: value}``, for parameters that are not fitted.
     tied
@@ -176,12 +178,13 @@ def fit_quietly(model: Callable, x: Any, y: Any, sigma: Any = None, **options: A
         if options.get(name) is not None:
             raise ValueError(reason)
     x, y, sigma, options, coords = unlabel(model, x, y, sigma, options)
-    fits = run(make_job(model, x, y, sigma, Options.read(options)))
+    fits = run(make_job(model, x, y, sigma, Options.read(options), searches=True))
     return FitResult(fits if coords is None else replace(fits, coords=coords))
 
 
 def run(job: Job) -> Fits:
     """Solve a job, and gather what its result needs."""
+    job, found = find_periods(job) if is_searched(job) else (job, None)
     with progress_bar(job.options.progress, len(job.curves)) as advance:
         if job.options.clip and job.options.clip.fdr:
             from jaxfit.inference.rout import fit_with_rout
@@ -189,6 +192,9 @@ def run(job: Job) -> Fits:
             fits = fit_with_rout(job, job.options.clip.fdr, advance)
         else:
             fits = Fits.of(*solve_with_priors(job, advance))
+    if found:
+        solution, search = judged(job, found, fits.solution)
+        fits = replace(fits, solution=solution, remembered={**fits.remembered, **search})
     if fits.model.ties:
         from jaxfit.inference.derive import with_ties
 

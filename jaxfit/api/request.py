@@ -34,12 +34,21 @@ from jaxfit.solver.problem import Setup
 
 
 def make_job(
-    function: Any, x: Any, y: Any, sigma: Any, options: Options, matrices: bool = False
+    function: Any,
+    x: Any,
+    y: Any,
+    sigma: Any,
+    options: Options,
+    matrices: bool = False,
+    searches: bool = False,
 ) -> Job:
-    """Check a call. With ``matrices``, x has a row of numbers for each point."""
+    """Check a call. With ``matrices``, x has a row of numbers for each point.
+
+    ``searches`` is whether the caller will search for a period that has no start.
+    """
     model = read_model(function, options)
     noise = choose_noise(options, sigma is not None)
-    named = read_parameters(model, noise, options)
+    named = read_parameters(model, noise, options, searches)
     model, columns, named, form = _read_call(model, x, y, sigma, named, options, matrices)
     curves = noise.checked(read_curves(columns, form, matrices))
     if options.y_cov is not None:

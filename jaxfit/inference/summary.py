@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.batch.periods import COLUMNS, DOUBT
 from jaxfit.inference.derive import notes_of
 from jaxfit.inference.diagnostics import Diagnostics, p_chi2
 from jaxfit.inference.fits import Fits, has_solution
@@ -77,6 +78,10 @@ def _single(fits: Fits, level: float) -> list[list[str]]:
     tests = ({k: checks.get(name, np.nan) for k, name in side.items()} for side in (left, right))
     if fits.groups is not None:
         notes.append("In a global fit, Df Residuals, Prob (chi2), AIC and BIC are the group's.")
+    if DOUBT in fits.remembered:
+        rival, lead, alarm = (fits.remembered[name][0] for name in COLUMNS)
+        second = f" Its rival {rival:.7g} is worse by {lead:.3g} in chi2." * bool(rival > 0)
+        notes += wrap(f"The period has a false-alarm probability of {alarm:.2g}.{second}", _WIDTH)
     if needs_profile(fits):
         notes += wrap(approximation(fits) or "These are profile intervals.", _WIDTH)
     table = _coefficients(fits, level)

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxfit.batch import periods
 from jaxfit.inference.derive import Quantity, note_key, notes_of
 from jaxfit.inference.fits import Fits
 from jaxfit.inference.likelihood import p_flat
@@ -19,6 +20,7 @@ def columns_of(fits: Fits) -> list[tuple[str, Any]]:
         *((note_key(k), _note_column(fits, k, q)) for k, q in fits.quantities.items() if q.notes),
         *((name, np.ravel(getattr(fits, name))) for name in statistics),
         ("p_flat", p_flat(fits)),
+        *((name, fits.remembered[name]) for name in periods.COLUMNS if name in fits.remembered),
         ("at_bound", _at_bound_column(fits)),
         ("status", status_column(fits.solution.status)),
     ]

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from jaxfit.batch.harmonics import Doubt
 from jaxfit.batch.map_curves import per_point
+from jaxfit.batch.periodogram import MOST_FREQUENCIES
+from jaxfit.batch.periods import COLUMNS, DOUBT
 from jaxfit.inference.fits import Fits
 from jaxfit.solver.points import faults
 from jaxfit.status import Status, warn_of_worst
@@ -78,6 +81,8 @@ def explain(single: Fits) -> str:
 
 
 def _cause(single: Fits) -> str:
+    if DOUBT in single.remembered and (doubt := _doubt_of_period(single)):
+        return doubt
     match single.solution.status[0]:
         case Status.BAD_DATA:
             if single.snapshot is None:
@@ -96,6 +101,26 @@ def _cause(single: Fits) -> str:
         case Status.UNDETERMINED:
             return _undetermined(single)
     return f"stopped short of a minimum after {single.iterations} iterations"
+
+
+def _doubt_of_period(single: Fits) -> str | None:
+    """Why a search's period is not ok, unless the fit has a graver fault."""
+    rival, lead, alarm, doubt = (single.remembered[name][0] for name in (*COLUMNS, DOUBT))
+    if doubt == Doubt.NO_RANGE:
+        return "has bounds on its period that are not finite, positive and in order"
+    if doubt == Doubt.TOO_WIDE:
+        return f"spans so long a time that its search needs over {MOST_FREQUENCIES:,} frequencies"
+    if single.solution.status[0] != Status.UNDETERMINED or np.isnan(alarm):
+        return None
+    worse = f"worse by only {lead:.3g} in chi2" if lead > 0 else "as well"
+    reasons = {
+        Doubt.RIVAL: f"but its rival {rival:.7g} fits {worse}",
+        Doubt.OUTSIDE: f"but {rival:.7g}, outside of the bounds, may be the true one",
+        Doubt.NOISE: f"which may be that of noise: the false-alarm probability is {alarm:.2g}",
+        Doubt.EDGE: "which is on a bound, so that a better one lies beyond it",
+        Doubt.STRAYED: "which is not the one that the search found: look for outliers",
+    }
+    return f"has the period {single.params['period']:.7g}, {reasons[doubt]}" if doubt else None
 
 
 def _bad_parameters(single: Fits) -> str | None:

@@ -78,6 +78,12 @@ def fourier(n: int) -> Model:
     )
 
 
+def harmonics_of(model: Model) -> int:
+    """n for ``fourier(n)``, even with ties or bounds of the user's. For any other model, 0."""
+    stem, _, n = model.name.partition(":")
+    return int(n) if stem == "fourier" and n.isdecimal() else 0
+
+
 def _mean_time(t: Array, y: Array, weight: Array) -> dict[str, Array]:
     return {"epoch": t[0] + jnp.where(weight > 0, t - t[0], 0).sum() / (weight > 0).sum()}
 

@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose
 import jaxfit
 from benchmarks import cards, cold, gpu_costs, simulated, workloads
 from jaxfit import models
+from jaxfit._backend import products
+from jaxfit._backend.devices import jax_settings
 from jaxfit.batch.resident import program_budget
 from jaxfit.cli import main
 from tests.engine.common import decay, decays, numpy_decay, values
@@ -157,6 +159,36 @@ def test_a_job_compiles_and_agrees_with_the_cpu(name):
     assert_allclose(found[0], expected[0], rtol=1e-3 if single else 1e-5, atol=1e-6)
     assert np.all(abs(found[1] - expected[1]) <= (0.05 if single else 1e-3) * expected[2])
     assert_allclose(found[2], expected[2], rtol=1e-2 if single else 1e-3)
+
+
+def test_periodograms_and_searches_compile_and_agree_with_the_cpu(monkeypatch):
+    random, make_program, seen = np.random.default_rng(0), products.program, {}
+    t = random.uniform(0, 300, (2, 600))
+    y, sigma = random.normal(np.sin(2 * np.pi * t / 3.3), 0.1), np.full(t.shape, 0.1)
+    sigma[1, 0] = 1e-5  # which needs float64
+
+    def program(kernel, device, arguments):
+        seen[kernel] = np.int32(0), *arguments
+        return make_program(kernel, device, arguments)
+
+    def run():
+        power = jaxfit.periodogram(t, y, sigma, periods=(1, 10)).power
+        found = jaxfit.fit(models.fourier(2), t[:, :50], y[:, :50], 0.1, bounds={"period": (1, 10)})
+        return power, [found.params["period"], found.period_rival, found.rival_delta_chi2]
+
+    expected = run()
+    monkeypatch.setattr(products, "program", program)
+    with cards.gpu_schedule():
+        found = run()
+    assert_allclose(found[0], expected[0], atol=1e-4)
+    assert_allclose(found[1], expected[1], rtol=1e-3)
+    assert len(seen) == 5
+    options = products.compiler_options(cards.card("H100"))
+    for kernel, arguments in seen.items():
+        with jax_settings(True):
+            jitted = products.looped(kernel, True)
+            compiled = [cards.compile_for(n, jitted, arguments, options) for n in cards.CARDS]
+        check(compiled, max(each.memory for each in compiled))
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(simulated.SHAPES)))
