@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
 BESIDES = (  # what is public, though not at the top of the package
     "catalog.fit_to_file",
+    "models.lookup",
+    "models.template",
     "mixture.Posterior",
     "api.solve.Solved",
     "inference.diagnostics.Diagnostics",

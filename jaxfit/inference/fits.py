@@ -53,7 +53,7 @@ class Fits:
             job.source,
             job.setup,
             job.curves.shape,
-            outcome.solution,
+            _in_order(job, outcome.solution),
             start,
             job.groups,
             outcome.kept,
@@ -309,6 +309,32 @@ class Fits:
 
     def _count(self, values: np.ndarray) -> Any:
         return self.shaped(values.astype(np.int64))
+
+
+def _in_order(job: Job, solution: Solution) -> Solution:
+    """The solution with a model's interchangeable terms sorted, unless the call tells them apart."""
+    model, parameters = job.source.model, job.parameters
+    if not model.interchangeable or model.ties:
+        return solution
+    terms = np.array([model.indices(term) for term in model.interchangeable])
+    shared = np.isin(terms, parameters.shared)
+    alike = {*terms.flat} <= {*parameters.free} - {*parameters.priors} and (
+        shared == shared[0]
+    ).all()
+    if not alike or (shared.any() and not shared[0, 0]):
+        return solution
+    if not all(np.isnan(given[terms]).all() for given in (job.start, job.low, job.high)):
+        return solution
+
+    places = np.vectorize(parameters.free.index)(terms)
+    rows = np.repeat(np.arange(len(parameters.free))[:, None], len(job.curves), 1)
+    rows[places] = places[solution.params[places[:, 0]].argsort(0, kind="stable")].swapaxes(1, 2)
+    curves = np.arange(len(job.curves))
+    return solution._replace(
+        params=solution.params[rows, curves],
+        cov=solution.cov[rows[:, None], rows, curves],
+        at_bound=solution.at_bound[rows, curves],
+    )
 
 
 def has_solution(fits: Fits) -> np.ndarray:

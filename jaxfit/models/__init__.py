@@ -3,6 +3,22 @@
 import re
 from collections.abc import Callable, Sequence
 
+from jaxfit.models.assays import (
+    association,
+    association_dissociation,
+    biphasic,
+    boltzmann,
+    competition,
+    competitive_inhibition,
+    dissociation,
+    klotz_signal,
+    mixed_inhibition,
+    noncompetitive_inhibition,
+    total_and_nonspecific,
+    total_binding,
+    two_sites,
+    uncompetitive_inhibition,
+)
 from jaxfit.models.asteroids import hg, hg1g2
 from jaxfit.models.base import Model
 from jaxfit.models.binding import depletion, klotz, klotz1, michaelis_menten
@@ -24,6 +40,20 @@ BUILT_IN: dict[str, Model | Callable[[int], Model]] = {
     "hill": hill,
     "logistic5": logistic5,
     "depletion": depletion,
+    "biphasic": biphasic,
+    "klotz_signal": klotz_signal,
+    "total_binding": total_binding,
+    "total_and_nonspecific": total_and_nonspecific,
+    "two_sites": two_sites,
+    "competition": competition,
+    "competitive_inhibition": competitive_inhibition,
+    "uncompetitive_inhibition": uncompetitive_inhibition,
+    "noncompetitive_inhibition": noncompetitive_inhibition,
+    "mixed_inhibition": mixed_inhibition,
+    "boltzmann": boltzmann,
+    "association": association,
+    "dissociation": dissociation,
+    "association_dissociation": association_dissociation,
     "bazin": bazin,
     "villar": villar,
     "microlens": microlens,
@@ -65,6 +95,14 @@ def lookup(name: str, predictors: Sequence[str] = ()) -> Model:
     has_predictor = words & {"x", "x1", *predictors} or re.search("[=~`]", name)
     if words & set(BUILT_IN) and not has_predictor:
         return _combination(name)
+    for term in {term.strip() for term in re.sub(r"\(.*\)", "()", name).split("+")} & {
+        *BUILT_IN
+    } - {*predictors}:
+        raise ValueError(
+            f"In the formula {name!r}, {term} would be a constant to fit, and not the built-in "
+            f"model. To add that model, write models.{term} + 'formula' in Python, or name only "
+            "built-ins, as in 'gaussian + line'. For a parameter, choose another name."
+        )
     return formula_model(name, tuple(predictors))
 
 

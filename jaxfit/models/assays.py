@@ -234,9 +234,3 @@ biphasic = _assay(
     dimensions={"change1": Y, "change2": Y, "slope1": ONE, "slope2": ONE},
     interchangeable=(("ec50_1", "slope1", "change1"), ("ec50_2", "slope2", "change2")),
 )
-
-ASSAYS = (
-    *(total_binding, total_and_nonspecific, two_sites, competition),
-    *(competitive_inhibition, uncompetitive_inhibition, noncompetitive_inhibition),
-    *(mixed_inhibition, boltzmann, association, dissociation, association_dissociation, biphasic),
-)

@@ -86,6 +86,8 @@ class Model:
     parts: tuple[Part, ...] = ()  # of a sum or a product, from left to right
     factors: tuple[tuple[tuple[str, ...], ...], ...] = ()  # for each product, each factor's scales
     ties: Mapping[str, Callable] = field(default_factory=dict)  # a tied value, from all **params
+    # The parameters of terms that could change places. They are put in the order of their first.
+    interchangeable: tuple[tuple[str, ...], ...] = ()
 
     # What it needs, and in which units.
     predictors: int | None = None  # how many arrays x holds, all in one unit; None for any x

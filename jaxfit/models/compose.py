@@ -145,6 +145,7 @@ def _combine(operator: str, left: Model, right: Model) -> Model:
         users_guess=left.users_guess or right.users_guess,
         parts=parts,
         factors=tuple(factors),
+        interchangeable=_peaks(parts) if adding and all(map(_is_sum, models)) else (),
         predictors=left.predictors or right.predictors,
         x_unit=left.x_unit or right.x_unit,
         required=names_of("required"),
@@ -158,6 +159,24 @@ def _combine(operator: str, left: Model, right: Model) -> Model:
         positive_quantities=names_of("positive_quantities", quantities),
         angles=names_of("angles", quantities),
     )
+
+
+def _is_sum(model: Model) -> bool:
+    """Whether there is no product within it."""
+    function = model.function
+    if not isinstance(function, Combined):
+        return True
+    return function.operator == "+" and all(_is_sum(side.model) for side in function.sides)
+
+
+def _peaks(parts: Sequence[Part]) -> tuple[tuple[str, ...], ...]:
+    """The parameters of a sum's peaks, led by their centres, if they are all of one kind."""
+    peaks = [part for part in parts if "center" in part.names]
+    if len(peaks) < 2 or len({part.model for part in peaks}) > 1:
+        return ()
+    others = [n for n in peaks[0].model.names if n not in ("center", "baseline")]
+    whole = all(name in part.names for part in peaks for name in others)
+    return tuple(tuple(part.names[n] for n in ("center", *others)) for part in peaks if whole)
 
 
 def _structure(model: Model) -> Structure:

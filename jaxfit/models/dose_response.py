@@ -14,7 +14,7 @@ from jaxfit.models.base import built_in
 from jaxfit.models.guesses import concentrations, log_range
 from jaxfit.solver.points import Summary
 
-_SLOPES = 1e-2, 1e2
+SLOPES = 1e-2, 1e2
 
 
 BEYOND = "> top dose", "< lowest dose"
@@ -138,7 +138,7 @@ def _limits(summary: Summary) -> dict[str, tuple]:
     # A curve that never levels off would otherwise chase its plateau out for ever.
     reach = 100 * jnp.where(summary.y_size > 0, summary.y_size, jnp.inf)
     plateaus = dict.fromkeys(("e0", "einf"), (-reach, reach))
-    return {**plateaus, "ec50": concentrations(summary), "slope": _SLOPES}
+    return {**plateaus, "ec50": concentrations(summary), "slope": SLOPES}
 
 
 _COMMON: dict[str, Any] = {
@@ -166,7 +166,7 @@ hill = built_in(
 
 logistic5 = built_in(
     _logistic5,
-    limits=lambda summary: {**_limits(summary), "asymmetry": _SLOPES},
+    limits=lambda summary: {**_limits(summary), "asymmetry": SLOPES},
     logarithmic=("ec50", "slope", "asymmetry"),
     **_COMMON,
 )

@@ -114,6 +114,12 @@ def test_each_is_fitted_with_no_start(name, quiet):
     assert (np.mean(abs(estimates - truth) < 3 * errors, 0) > 0.9).all()
 
 
+def test_a_built_in_is_not_taken_for_a_constant():
+    with pytest.raises(ValueError, match="gaussian would be a constant"):
+        models.lookup("gaussian + m * x")
+    assert models.lookup("x^hill / (k^hill + x^hill)").names == ("hill", "k")
+
+
 def test_competitive_inhibition_of_nlstools(reference_data):
     table = pd.read_csv(reference_data / "small" / "vmkmki.csv")
     result = jaxfit.fit(models.competitive_inhibition, (table.S, table.I), table.v)
