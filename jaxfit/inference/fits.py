@@ -312,7 +312,7 @@ class Fits:
 
 
 def _in_order(job: Job, solution: Solution) -> Solution:
-    """The solution with a model's interchangeable terms sorted, unless the call tells them apart."""
+    """The solution with a model's interchangeable terms sorted, if the call treats them alike."""
     model, parameters = job.source.model, job.parameters
     if not model.interchangeable or model.ties:
         return solution
