@@ -131,7 +131,8 @@ def _is_subheading(row: list[str], numbers: list[int], selection: Selection) -> 
     labels = [cell for i, cell in enumerate(row) if i not in numbers]
     if all(map(_NO_LABEL.fullmatch, labels[:1])):
         return True
-    is_long = bool(selection.x)
+    # A control has no x, so with a word for its y it would pass for a row of units.
+    is_long = bool(selection.x) and not selection.references
     return (
         is_long and not any(map(selection.reading.is_missing, filter(None, cells))) and any(cells)
     )

@@ -11,11 +11,13 @@ The last two become nested: their columns of y are gathered into a list in each 
 
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 
 from jaxfit.catalog.columns import Columns, SqlColumn, gathered, split_marks
 from jaxfit.catalog.database import Condition, Database, literal
-from jaxfit.catalog.selection import COLUMN, MARKS, Selection, find_nested, fold, is_x
+from jaxfit.catalog.selection import COLUMN, MARKS, MISSING, Selection, find_nested, fold, is_x
 from jaxfit.catalog.sources import FILENAME, ROW_BITS, Rows
 
 _ROW_NUMBER = SqlColumn(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
@@ -27,7 +29,7 @@ class Roles:
     """The columns of a source, by what they do. Each dict is keyed as `PointQuery` names them."""
 
     def __init__(self, database: Database, source: Rows, selection: Selection) -> None:
-        self._source, self._selection = source, selection
+        self._database, self._source, self._selection = database, source, selection
         self._columns = Columns(database, source)
         self._virtual: dict[str, SqlColumn] = {}
         self._unfitted: list[SqlColumn] = []
@@ -92,6 +94,7 @@ class Roles:
             y = [*map(self._named, selection.per_point["y"])]
         else:
             y = [column for column in map(at, several) if selection.x or column not in blanks]
+            y = self._without_notes(y) if selection.x else y
         self._unfitted = [c for c in dict.fromkeys([*controls, *blanks]) if c not in y]
         every, names = [*y, *self._unfitted], [column.names[0] for column in y]
         self.numbers["y"] = gathered(every)
@@ -116,6 +119,25 @@ class Roles:
             self.numbers["x0"] = listed([f"'{each}'::DOUBLE" for each in x], "double", ("x",))
         return True
 
+    def _without_notes(self, columns: list[SqlColumn]) -> list[SqlColumn]:
+        """A pattern such as `*` may fit a column of remarks, which has words and no number."""
+        texts = [column for column in columns if column.is_text and not column.depth]
+        if not texts:
+            return columns
+        marks = (*MISSING, *self._selection.reading.missing)
+        missing = ", ".join(literal(mark.strip().lower()) for mark in marks)
+        tests = (
+            f"bool_or(lower(trim({cell})) NOT IN ({missing})) "
+            rf"AND NOT bool_or(regexp_matches({cell}, '^\PL*\pN'))"
+            for cell in (f"{column.sql}::VARCHAR" for column in texts)
+        )
+        [found] = self._database.rows(f"SELECT {', '.join(tests)} FROM ({self._source.sql})")
+        notes = list(compress(texts, found))
+        if not notes or len(notes) == len(columns):  # the first cell that is read will be named
+            return columns
+        _warn_left_out(dict.fromkeys(column.names[0] for column in notes))
+        return [column for column in columns if column not in notes]
+
     def _take_marks(self) -> None:
         """Move the < or > that begins some cells of y into a column of flags."""
         for role, mark in self._selection.limits.items():
@@ -130,7 +152,7 @@ class Roles:
         keys |= {name: c for name, c in self._virtual.items() if c not in keys.values()}
         if any(not column.depth for column in keys.values()):
             if idle := [name for name, c in self.titles.items() if c not in self.tested.values()]:
-                warnings.warn(f"Left out, as not numbers: {', '.join(idle)}.", stacklevel=2)
+                _warn_left_out(idle)
             return keys
         # Nothing that was named tells the files, or the rows that hold whole curves, apart.
         in_rows = self.numbers["y"].depth and not self._virtual
@@ -138,6 +160,10 @@ class Roles:
         if self._source.files and self._source.files.root:
             implied = {FILENAME: self._named(FILENAME)} | implied
         return implied | keys
+
+
+def _warn_left_out(names: Iterable[str]) -> None:
+    warnings.warn(f"Left out, as not numbers: {', '.join(names)}.", stacklevel=3)
 
 
 def _x_in_names(names: list[str]) -> list[float]:

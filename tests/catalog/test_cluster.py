@@ -9,6 +9,7 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from jaxfit import fit_table
+from jaxfit.catalog import fit_to_file
 from jaxfit.cli import main
 
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
@@ -97,6 +98,18 @@ def test_text_priors_and_limits_reach_the_workers(client, lines, tmp_path):
     there, here = (fit_table(formula, tmp_path, **options, client=c) for c in (client, None))
     np.testing.assert_allclose(there.params["colour"][:20], np.arange(20) / 10, atol=1e-6)
     np.testing.assert_allclose(there.predict((1, "g")), here.predict((1, "g")))
+
+
+def test_controls_in_another_partition_and_hits_over_all(client, lines, tmp_path):
+    (tmp_path / "in").mkdir()
+    controls = pd.DataFrame({"id": 0, "x": np.nan, "y": [3.0, 5.0], "sigma": 1.0})
+    for part, rows in enumerate([lines[lines.id % 2 == 0], lines[lines.id % 2 == 1], controls]):
+        rows.to_parquet(tmp_path / "in" / f"{part}.parquet")
+    options = COLUMNS | {"control": "x is null", "hits": True, "batch_points": 300}
+    fit_to_file("line", tmp_path / "in", tmp_path / "hits.csv", **options, client=client)
+    hits = pd.read_csv(tmp_path / "hits.csv")
+    assert dict(zip(hits.id, 4 * hits.slope, strict=True)) == pytest.approx(slopes(lines))
+    assert set(hits.call) == {"up"}
 
 
 def test_the_workers_are_told_which_device_to_use(client, lines):

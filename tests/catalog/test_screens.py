@@ -109,6 +109,9 @@ def test_a_curve_in_each_column(read, saved):
     assert read(path, x="temp", y="*", where=""""column" = 'wt'""") == {"wt": curves["wt"]}
     with pytest.raises(ValueError, match=r"Unknown column 'wtt'. Did you mean 'wt'"):
         read(path, x="Temp", y="wtt,K*")
+    with pytest.warns(UserWarning, match="Left out, as not numbers: Notes"):
+        found = read(saved("t,A1,A2,Notes\n1,5,NA,see p. 2\n2,6,NA,\n"), x="t", y="*")
+    assert found == {"A1": [(1, 5), (2, 6)], "A2": []}
 
     table = {"plate": [1, 1, 2], "t": [0, 1, 0], "A1": [1, 2, 3], "A2": [4, 6, 9], "M*": [2, 2, 3]}
     assert read(table, x="t", y="M*", by="plate") == {1: [(0, 2), (1, 2)], 2: [(0, 3)]}
@@ -130,6 +133,12 @@ def test_a_curve_in_each_column(read, saved):
 def test_a_fault_in_the_normalising(wells, read, options, message):
     with pytest.raises(ValueError, match=message):
         read(wells, **SCREEN | options)
+
+
+def test_a_spoilt_control_in_the_first_row_is_named(read, saved):
+    path = saved("plate,role,drug,x,y\nP,control,,,OVER\nP,control,,,9\nP,drug,a,1,5\n")
+    with pytest.raises(ValueError, match="row 1, column 'y', holds 'OVER'"):
+        read(path, control="role = 'control'", by="drug")
 
 
 def test_a_key_may_fix_the_parameter_of_its_name(lines, tmp_path):
