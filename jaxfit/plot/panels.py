@@ -1,4 +1,4 @@
-"""What the picture of one curve shows, as plain arrays, so that a report can keep it to the end."""
+"""What the pictures of curves show, as plain arrays: for a whole batch at once, then one by one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +25,7 @@ from jaxfit.status import Status
 MOST_SERIES = 12  # that colours can tell apart
 _FEWEST_IN_SERIES = 3  # different x in a typical series, if numbers and not text set them apart
 _EVEN, _AT_DATA = 256, 128  # points of a drawn curve
+_TO_ZERO = 32  # of the even ones, between a zero dose and the lowest on a log axis
 _MOST_CYCLES = 5  # that can be read without folding
 _MOST_PROFILED = 4096  # curves, in the groups of those that are shown
 
@@ -97,6 +98,36 @@ class Panel:
         return np.concatenate([series.points[name] for series in self.series])
 
 
+class Drawing(NamedTuple):
+    """The pictures of a batch of curves. Each curve has one series or more, even with no points."""
+
+    x_names: np.ndarray  # (curves,)
+    residual_name: str
+    axis: "Axis"
+    curve: np.ndarray  # (series,): the curve of each, in rising order
+    labels: np.ndarray  # (series,)
+    points: Table  # those of ``Series``, end to end, with the number of their ``series``
+    lines: Table  # likewise the fitted curves, each from left to right
+
+    def series(self) -> list[list[Series]]:
+        """Those of each curve."""
+        found: list[list[Series]] = [[] for _ in self.x_names]
+        for i, (curve, label) in enumerate(zip(self.curve, self.labels, strict=True)):
+            tables = (
+                take(table, slice(*np.searchsorted(table["series"], [i, i + 1])), but="series")
+                for table in (self.points, self.lines)
+            )
+            found[curve].append(Series(label, *tables))
+        return found
+
+
+def flattened(fits: Fits) -> Fits:
+    """The fits along one axis. A curve keeps its group's statistics when parted from it."""
+    totals = {} if fits.groups is None else totals_to_remember(fits)
+    remembered = {**fits.remembered, **totals}
+    return replace(fits, shape=(prod(fits.shape),), coords=None, remembered=remembered)
+
+
 def make_panels(fits: Fits, rows: np.ndarray, style: Style, intervals: bool = False) -> list[Panel]:
     """The panels of the curves at these flat positions, whose models are evaluated as one batch.
 
@@ -104,28 +135,23 @@ def make_panels(fits: Fits, rows: np.ndarray, style: Style, intervals: bool = Fa
     """
     if not len(rows):
         return []
-    flat = replace(fits, shape=(prod(fits.shape),), coords=None)
-    if fits.groups is not None:  # a curve keeps its group's statistics when parted from it
-        flat = replace(flat, remembered={**fits.remembered, **totals_to_remember(fits)})
+    flat = flattened(fits)
     some = flat[rows]
-    singles = [some[i] for i in range(len(rows))]
-    x_name, axes, series = _series(some, singles, style)
+    singles, drawing = [some[i] for i in range(len(rows))], make_drawing(some, style)
     limits = _profiles(flat, rows, style.level) if intervals else [{}] * len(rows)
-    weighted = "sigma" in series[0][0].points
-    residual_name = fits.noise.misfit_name or ("residual / σ" if weighted else "residual")
     return [
         Panel(
             label=_label(fits, row, single),
             status=single.status,
             quality=_quality(single, own),
             estimates=_estimates(single, limits[i], style.level),
-            x_name=style.xlabel or ("phase" if axis.period else x_name),
+            x_name=drawing.x_names[i],
             y_name=style.ylabel or fits.noise.mean_name,
-            residual_name=residual_name,
-            log=axis.log,
-            series=tuple(map(axis.placed, own)),
+            residual_name=drawing.residual_name,
+            log=bool(drawing.axis.log[i]),
+            series=tuple(own),
         )
-        for i, (row, single, axis, own) in enumerate(zip(rows, singles, axes, series, strict=True))
+        for i, (row, single, own) in enumerate(zip(rows, singles, drawing.series(), strict=True))
     ]
 
 
@@ -133,77 +159,96 @@ def make_panels(fits: Fits, rows: np.ndarray, style: Style, intervals: bool = Fa
 
 
 class Axis(NamedTuple):
-    """How one curve's x is shown: as it is, by its logarithm, or as the phase of a period."""
+    """How each curve's x is shown: as it is, by its logarithm, or as the phase of a period.
 
-    log: bool = False
-    period: float | None = None
-    epoch: float = 0.0
+    The methods take the finite ``x`` of all curves, and the ``curve`` of each if there are several.
+    """
+
+    log: np.ndarray
+    period: np.ndarray  # NaN for a curve that is not folded
+    epoch: np.ndarray
 
     @classmethod
     def choose(
         cls,
-        single: Fits,
+        fits: Fits,
         x: np.ndarray,
         xscale: str | None = None,
         fold: bool | float | None = None,
+        curve: Any = 0,
     ) -> "Axis":
-        """For the finite ``x`` of a single curve."""
-        if not len(x):
-            return cls()
-        if period := _period(single, x, fold):
-            epoch = single.params.get("epoch", np.nan)
-            return cls(False, period, epoch if np.isfinite(epoch) else x.min())
-        if xscale == "log" and x.min() < 0:
+        count, curve = prod(fits.shape), np.broadcast_to(curve, x.shape)
+        low, high = quantiles(x, curve, count, [0, 1]).T
+        period = _periods(fits, high - low, fold)
+        epoch = np.ravel(fits.params.get("epoch", np.nan))
+        epoch = np.where(np.isfinite(epoch), epoch, low)
+        # Curves that share a period take one epoch, so that their phases agree.
+        leaders, kind = _distinct(group_labels(fits), period)
+        if xscale == "log" and (np.isnan(period) & (low < 0)).any():
             raise ValueError('xscale="log" cannot show a negative x.')
-        if xscale or x.min() < 0 or x.max() == 0:
-            return cls(xscale == "log" and x.max() > 0)
-        return cls(_is_dilution_series(np.unique(x[x > 0]), "ec50" in single.names))
+        log = np.isnan(period) & (low >= 0) & (high > 0) & (xscale != "linear")
+        if xscale is None and log.any():
+            doses = _distinct(curve, x)[0]
+            doses = doses[x[doses] > 0]
+            spread = quantiles(x[doses], curve[doses], count, [0, 0.5, 1]).T
+            log &= _is_dilution_series(spread, "ec50" in fits.names)
+        return cls(log, period, epoch[leaders][kind])
 
-    def placed(self, series: Series) -> Series:
-        """The series as it lies along this axis, with its curve from left to right."""
-        points, curve = dict(series.points), dict(series.curve)
-        if self.period:
-            for table in points, curve:
-                table["x"] = (table["x"] - self.epoch) / self.period % 1
-            if "x_sigma" in points:
-                points["x_sigma"] = points["x_sigma"] / self.period
-        return Series(series.label, points, _take(curve, np.argsort(curve["x"], kind="stable")))
+    def placed(self, table: Table, curve: np.ndarray) -> Table:
+        """The table as it lies along the axes of its rows' curves."""
+        if np.isnan(self.period).all():
+            return table
+        x, period = table["x"], self.period[curve]
+        placed = {"x": np.where(np.isnan(period), x, (x - self.epoch[curve]) / period % 1)}
+        if "x_sigma" in table:
+            placed["x_sigma"] = table["x_sigma"] / np.nan_to_num(period, nan=1)
+        return table | placed
 
-    def grid(self, x: np.ndarray) -> np.ndarray:
-        """Where to evaluate the model: evenly, and more finely where the data are dense."""
-        size = _EVEN + _AT_DATA
-        if not len(x):
-            return np.full(size, np.nan)
-        if self.period:
-            return self.epoch + self.period * np.linspace(1e-6, 1 - 1e-6, size)
-        even = np.linspace(x.min(), x.max(), _EVEN)
-        if self.log:
-            lowest = x[x > 0].min()
-            even = np.geomspace(lowest, x.max(), _EVEN)
-            if x.min() == 0:
-                even = np.r_[np.linspace(0, lowest, 32), np.geomspace(lowest, x.max(), _EVEN - 32)]
-        return np.sort(np.r_[even, np.quantile(x, np.linspace(0, 1, _AT_DATA))])
+    def grid(self, x: np.ndarray, curve: Any = 0) -> np.ndarray:
+        """Where to evaluate the models, end to end: evenly, and more finely among dense data."""
+        count, curve, log = len(self.log), np.broadcast_to(curve, x.shape), self.log
+        at_data = quantiles(x, curve, count, np.linspace(0, 1, _AT_DATA))
+        low, high = at_data[:, 0], at_data[:, -1]
+        even = np.linspace(low, high, _EVEN, axis=1)
+        lowest, zero = quantiles(x[x > 0], curve[x > 0], count, [0])[:, 0], log & (low == 0)
+        even[log] = np.geomspace(lowest[log], high[log], _EVEN, axis=1)
+        even[zero, :_TO_ZERO] = np.linspace(0, lowest[zero], _TO_ZERO, axis=1)
+        even[zero, _TO_ZERO:] = np.geomspace(lowest[zero], high[zero], _EVEN - _TO_ZERO, axis=1)
+        grid, folded = np.sort(np.hstack([even, at_data])), ~np.isnan(self.period)
+        phases = np.linspace(1e-6, 1 - 1e-6, _EVEN + _AT_DATA)
+        grid[folded] = self.epoch[folded, None] + self.period[folded, None] * phases
+        return grid.ravel()
 
 
-def _period(single: Fits, x: np.ndarray, fold: bool | float | None) -> float | None:
-    """The period to fold on, if any."""
+def _periods(fits: Fits, span: np.ndarray, fold: bool | float | None) -> np.ndarray:
+    """The period to fold each curve on, or NaN. ``span`` is that of its x."""
+    period = abs(np.ravel(fits.params.get("period", np.nan)))
+    wanted = np.array(bool(fold))
     if not isinstance(fold, bool | None):
-        return float(single.along_x("fold", fold))
-    if fold and "period" not in single.params:
+        period = np.array(fits.along_x("fold", fold), float)
+    elif fold and "period" not in fits.params:
         raise ValueError("fold=True needs a parameter called period. Give fold the period instead.")
-    period = abs(single.params.get("period", np.nan))
-    if fold is None:
-        fold = single.model.built_in and np.ptp(x) > _MOST_CYCLES * period
-    return period if fold and 0 < period < np.inf else None
+    elif fold is None:
+        wanted = was_searched(fits) | (fits.model.built_in & (span > _MOST_CYCLES * period))
+    return np.where(wanted & (span >= 0) & (period > 0) & (period < np.inf), period, np.nan)
 
 
-def _is_dilution_series(doses: np.ndarray, dose_response: bool) -> bool:
-    """Whether these span decades, and are spread more evenly by their logarithm."""
-    low, middle, high = doses[0], np.median(doses), doses[-1]
-    if high < (10 if dose_response else 100) * low:
-        return False
-    linear, log = (middle - low) / (high - low), np.log(middle / low) / np.log(high / low)
-    return dose_response or (linear < 0.15 and abs(log - 0.5) < abs(linear - 0.5))
+def was_searched(fits: Fits) -> bool:
+    """Whether the periods were found by a search."""
+    return "period_rival" in fits.remembered
+
+
+def _is_dilution_series(doses: np.ndarray, dose_response: bool) -> np.ndarray:
+    """Whether each curve's doses span decades, and are spread more evenly by their logarithm.
+
+    ``doses`` is ``(3, curves)``: the lowest, median and highest of the different positive ones.
+    """
+    low, middle, high = doses
+    if dose_response:
+        return high >= 10 * low
+    with np.errstate(all="ignore"):
+        linear, log = (middle - low) / (high - low), np.log(middle / low) / np.log(high / low)
+    return (high >= 100 * low) & (linear < 0.15) & (abs(log - 0.5) < abs(linear - 0.5))
 
 
 class _Predictors(NamedTuple):
@@ -227,98 +272,129 @@ class _Predictors(NamedTuple):
             names, texts[count] = (*names, "part"), {0.0: "real", 1.0: "imaginary"}
         return cls(values.astype(float), (*names, "offset"), texts)
 
-    def roles(self, members: list[np.ndarray]) -> tuple[int, list[int]] | None:
+    def at(self, points: np.ndarray) -> "_Predictors":
+        return self._replace(values=self.values[points])
+
+    def roles(self, curve: np.ndarray) -> tuple[int, list[int]] | None:
         """The predictor for the x axis, and those whose few values divide a curve into series.
 
-        ``members`` are each curve's points. The axis takes the numbers with the most different
-        values. There are no such roles if the others, too, have many.
+        ``curve`` is that of each point. The axis takes the numbers with the most different values.
+        There are no such roles if the others, too, have many.
         """
-        curves = [self.values[points] for points in members]
-        variety = np.max([[len(np.unique(column)) for column in curve.T] for curve in curves], 0)
-        numbers = [i for i in range(len(variety)) if i not in self.texts]
-        if not numbers:
-            return None
+        columns = self.values.T
+        numbers = [i for i in range(len(columns)) if i not in self.texts]
+        if not numbers or len(columns) == 1:
+            return (0, []) if numbers else None
+        variety = {i: _variety(curve, columns[i]).max(initial=0) for i in numbers}
         along = max(numbers, key=variety.__getitem__)
         numeric = [i for i in numbers if i != along and variety[i] > 1]
         across = sorted([*self.texts, *numeric])
-        sizes = [
-            [len(np.unique(curve[part, along])) for part in _equal_rows(curve[:, across])]
-            for curve in curves
-        ]
-        thin = numeric and np.median([n for own in sizes for n in own if n]) < _FEWEST_IN_SERIES
-        return None if thin or max(map(len, sizes)) > MOST_SERIES else (along, across)
+        series = _distinct(curve, *columns[across])[1]
+        thin = numeric and np.median(_variety(series, columns[along])) < _FEWEST_IN_SERIES
+        many = _variety(curve, series).max(initial=0) > MOST_SERIES
+        return None if thin or many else (along, across)
 
-    def divide(self, points: np.ndarray, across: list[int]) -> list[tuple[str, np.ndarray]]:
-        """The label and the points of each of a curve's series: by their text, or by number."""
-        if not len(points):
-            return [("", points)]
-        parts = [points[part] for part in _equal_rows(self.values[points][:, across])]
-        keys = [[self._key(part[0], i) for i in across] for part in parts]
-        return [
-            (", ".join(text for _, text in key), part)
-            for key, part in sorted(zip(keys, parts, strict=True), key=lambda pair: pair[0])
-        ]
+    def divide(self, curve: np.ndarray, count: int, across: list[int]) -> tuple[np.ndarray, ...]:
+        """The series of each point, and each series' curve, label and first predictors.
 
-    def _key(self, point: int, i: int) -> tuple[float, str]:
+        A curve's series are in the order of their text, or by number.
+        """
+        ranks = [self._ranks(i) for i in across]
+        firsts, series = _distinct(curve, *ranks)
+        examples, kind = _distinct(0 * firsts, *(rank[firsts] for rank in ranks))
+        labels = [", ".join(self._word(point, i) for i in across) for point in firsts[examples]]
+        empty = np.flatnonzero(np.bincount(curve, minlength=count) == 0)
+        places = np.searchsorted(curve[firsts], empty)
+        return (
+            series + np.searchsorted(empty, curve),
+            np.insert(curve[firsts], places, empty),
+            np.insert(np.array(labels, object)[kind], places, ""),
+            np.insert(self.values[firsts], places, np.nan, axis=0),
+        )
+
+    def _ranks(self, i: int) -> np.ndarray:
+        if i not in self.texts:
+            return self.values[:, i]
+        codes, kind = np.unique(self.values[:, i], return_inverse=True)
+        return np.argsort(np.argsort([self.texts[i][code] for code in codes]))[kind]
+
+    def _word(self, point: int, i: int) -> str:
         value = self.values[point, i]
-        if i in self.texts:
-            return 0, self.texts[i][value]
-        return value, f"{self.names[i]} = {value:g}"
+        return self.texts[i][value] if i in self.texts else f"{self.names[i]} = {value:g}"
 
 
 def _is_design(fits: Fits) -> bool:
     return not isinstance(fits.source.point, list) and fits.source.point != ()
 
 
-def _equal_rows(values: np.ndarray) -> list[np.ndarray]:
-    """The numbers of the rows, in sets whose rows are equal."""
-    if not values.size:
-        return [np.arange(len(values))]
-    _, kind, counts = np.unique(values, axis=0, return_inverse=True, return_counts=True)
-    return np.split(np.argsort(kind.ravel(), kind="stable"), counts.cumsum()[:-1])
+def _distinct(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each set of equal rows, in sorted order, and which set each row is in."""
+    order = np.lexsort(columns[::-1])
+    is_new = np.any([np.diff(column[order], prepend=np.nan) != 0 for column in columns], 0)
+    kind = np.empty_like(order)
+    kind[order] = is_new.cumsum() - 1
+    return order[is_new], kind
+
+
+def _variety(owner: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """How many different values each owner has."""
+    return np.bincount(owner[_distinct(owner, values)[0]])
+
+
+def quantiles(values: np.ndarray, owner: np.ndarray, count: int, shares: Any) -> np.ndarray:
+    """``(count, shares)``: those of each owner's finite values, or NaN if it has none."""
+    finite = np.isfinite(values)
+    values, owner = values[finite], owner[finite]
+    ordered = np.append(values[np.lexsort((values, owner))], np.nan)
+    lengths = np.bincount(owner, minlength=count)
+    first = np.where(lengths > 0, offsets_of(lengths)[:-1], len(values))[:, None]
+    place = np.outer(np.maximum(lengths - 1, 0), shares)
+    below, above = (ordered[first + side(place).astype(int)] for side in (np.floor, np.ceil))
+    return below + (above - below) * (place % 1)
 
 
 # The points and the curves.
 
 
-def _series(
-    fits: Fits, singles: list[Fits], style: Style
-) -> tuple[str, list[Axis], list[list[Series]]]:
-    """What x is called, and each curve's axis and series."""
+def make_drawing(fits: Fits, style: Style) -> Drawing:
+    """For fits along one axis. Nothing here is done curve by curve."""
     curves = fits.job.curves
-    columns = curves.flat()
+    columns, count = curves.flat(), len(curves)
     table, predictors = _points(fits, curves, columns), _Predictors.of(fits, columns)
+    curve = np.repeat(np.arange(count), curves.lengths)
     shown = curves.present() & np.isfinite(table["y"]) & np.isfinite(predictors.values).all(1)
-    members = _within(curves, shown)
-    roles = None if fits.form.grid else predictors.roles(members)
+    roles = None if fits.form.grid else predictors.at(shown).roles(curve[shown])
     if roles:
         along, across = roles
         x_name, table["x"] = predictors.names[along], predictors.values[:, along]
     else:
         x_name, table["x"], across = "fitted value", table["fitted"], []
-        members = _within(curves, shown & np.isfinite(table["fitted"]))
-    xs = [table["x"][points] for points in members]
-    axes = [Axis.choose(*pair, style.xscale, style.fold) for pair in zip(singles, xs, strict=True)]
-    parts = [predictors.divide(points, across) for points in members]
+        shown = shown & np.isfinite(table["fitted"])
+    x, curve = table["x"][shown], curve[shown]
+    axis = Axis.choose(fits, x, style.xscale, style.fold, curve)
+    series, owner, labels, held = predictors.at(shown).divide(curve, count, across)
 
     if roles and fits.source.pointwise:
         # Each series' curve spans all of the data, with its other predictors held at their values.
-        grids = [
-            _varied(predictors.values[points], along, axis.grid(x))
-            for axis, x, own in zip(axes, xs, parts, strict=True)
-            for _, points in own
-        ]
-        lengths = np.array([len(own) * (_EVEN + _AT_DATA) for own in parts])
-        values = np.concatenate(grids)
-        at = _curves_like(columns, values, lengths)
-        line = {"x": values[:, along], "y": fits.mean_at(at), **_band(fits, at, style, False)}
-        lines = (_take(line, run) for run in np.arange(len(values)).reshape(len(grids), -1))
+        size = _EVEN + _AT_DATA
+        values = np.repeat(held, size, axis=0)
+        values[:, along] = axis.grid(x, curve).reshape(count, size)[owner].ravel()
+        at = _curves_like(columns, values, size * np.bincount(owner))
+        lines = {"x": values[:, along], "y": fits.mean_at(at), **_band(fits, at, style, False)}
+        lines["series"] = np.repeat(np.arange(len(owner)), size)
+        lines = axis.placed(lines, np.repeat(owner, size))
     else:
-        line = {"x": table["x"], "y": table["fitted"]}
-        line |= _band(fits, positions(fits), style, True) if roles else {}
-        lines = (_take(line, points) for own in parts for _, points in own)
-    series = [[Series(label, _take(table, at), next(lines)) for label, at in own] for own in parts]
-    return x_name, axes, series
+        lines = {"x": table["x"], "y": table["fitted"]}
+        lines |= _band(fits, positions(fits), style, True) if roles else {}
+        lines = axis.placed(take(lines, shown) | {"series": series}, curve)
+        lines = take(lines, np.lexsort((lines["x"], series)))
+    points = axis.placed(take(table, shown, but="fitted") | {"series": series}, curve)
+    points = take(points, np.argsort(series, kind="stable"))
+    x_names = np.array([style.xlabel or name for name in (x_name, "phase")], object)
+    residual_name = fits.noise.misfit_name or ("residual / σ" if "sigma" in table else "residual")
+    return Drawing(
+        x_names[1 - np.isnan(axis.period)], residual_name, axis, owner, labels, points, lines
+    )
 
 
 def _points(fits: Fits, curves: Curves, columns: dict[str, Any]) -> Table:
@@ -340,21 +416,9 @@ def _points(fits: Fits, curves: Curves, columns: dict[str, Any]) -> Table:
     return table
 
 
-def _within(curves: Curves, flags: np.ndarray) -> list[np.ndarray]:
-    """For each curve, the flat positions of its flagged points."""
-    found = np.flatnonzero(flags)
-    return np.split(found, np.searchsorted(found, curves.offsets[1:-1]))
-
-
-def _take(table: Table, rows: np.ndarray) -> Table:
-    return {name: column[rows] for name, column in table.items()}
-
-
-def _varied(values: np.ndarray, along: int, grid: np.ndarray) -> np.ndarray:
-    """``(grid, predictors)``: those of a series' points, with one of them replaced by the grid."""
-    varied = np.full((len(grid), values.shape[1]), values[0] if len(values) else np.nan)
-    varied[:, along] = grid
-    return varied
+def take(table: Table, rows: np.ndarray | slice, but: str = "") -> Table:
+    """Some rows of every column ``but`` one."""
+    return {name: column[rows] for name, column in table.items() if name != but}
 
 
 def _curves_like(columns: dict[str, Any], values: np.ndarray, lengths: np.ndarray) -> Curves:
@@ -420,7 +484,19 @@ def _estimates(single: Fits, limits: Mapping[str, Any], level: float) -> tuple[s
                 asides.append(f"{100 * level:g}%: {between(limits[name], error)}")
             aside = f" ({'; '.join(asides)})" * bool(asides)
             lines.append(f"{name} = {with_error(value, error)}{aside}")
-    return tuple(lines)
+    return (*lines, *_search_findings(single))
+
+
+def _search_findings(single: Fits) -> list[str]:
+    if not was_searched(single):
+        return []
+    names = "period_rival", "rival_delta_chi2", "false_alarm"
+    rival, worse, chance = (single.remembered[name][0] for name in names)
+    lines = {
+        f"rival period {rival:.6g} (Δχ² {worse:.3g})": rival,
+        f"false alarm {chance:.2g}": chance,
+    }
+    return [line for line, value in lines.items() if not np.isnan(value)]
 
 
 def _profiles(flat: Fits, rows: np.ndarray, level: float) -> list[dict[str, Any]]:
