@@ -1,7 +1,8 @@
-"""Pictures of fits, drawn with Matplotlib.
+"""Pictures of fits.
 
-``panels`` works out what a curve's picture shows, ``draw`` puts that on axes, and ``figures`` and
-``report`` lay the pictures out, in a figure or on a page.
+``panels`` works out what a curve's picture shows. ``draw`` puts that on Matplotlib's axes, which
+``figures`` lays out. ``report`` gathers a catalog into one page, where ``report.js`` draws with
+Plotly what ``explorer`` has packed for it.
 """
 
 from jaxfit.status import require

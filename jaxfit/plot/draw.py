@@ -1,4 +1,4 @@
-"""Draws on Matplotlib axes: a curve's panel, a periodogram, and a histogram."""
+"""Draws on Matplotlib axes: a curve's panel, and a periodogram."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ from jaxfit.plot.panels import MOST_SERIES, Panel, Series, Style, Table
 _BLUE, _RED, _GREEN, _AMBER = "#0072b2", "#d55e00", "#009e73", "#e69f00"
 _PURPLE, _SKY, _BLACK = "#cc79a7", "#56b4e9", "#222222"
 DATA, FIT, DOUBTFUL, CLIPPED, FAINT = _BLACK, _BLUE, _AMBER, _RED, "#8a8a8a"
-_COLOURS = _BLUE, _RED, _GREEN, _AMBER, _PURPLE, _SKY, _BLACK
+COLOURS = _BLUE, _RED, _GREEN, _AMBER, _PURPLE, _SKY, _BLACK
 # Photometric filters by wavelength, so that g is not drawn in red beside an r in green.
 _FILTERS = {"u": _SKY, "b": _BLUE, "g": _GREEN, "v": _GREEN, "r": _RED, "i": _AMBER}
 _FILTERS |= {"z": _PURPLE, "y": _BLACK}
@@ -39,13 +39,17 @@ _SIDES = {1: "upper limit", -1: "lower limit"}
 
 def palette(panels: Iterable[Panel]) -> dict[str, str]:
     """A colour for each label of these panels' series, or none if there are too many."""
-    labels = list(dict.fromkeys(s.label for panel in panels for s in panel.series if s.label))
+    return colours_of(series.label for panel in panels for series in panel.series)
+
+
+def colours_of(named: Iterable[str]) -> dict[str, str]:
+    labels = list(dict.fromkeys(filter(None, named)))
     usual = {_FILTERS.get(label.lower()) for label in labels} - {None}
     if len(usual) == len(labels):
         labels.sort(key=lambda label: list(_FILTERS).index(label.lower()))
         return {label: _FILTERS[label.lower()] for label in labels}
-    if len(labels) <= len(_COLOURS):
-        return dict(zip(labels, _COLOURS, strict=False))
+    if len(labels) <= len(COLOURS):
+        return dict(zip(labels, COLOURS, strict=False))
     spectrum = map(to_hex, colormaps["turbo"](np.linspace(0.03, 0.97, len(labels))))
     return dict(zip(labels, spectrum, strict=True)) if len(labels) <= MOST_SERIES else {}
 
@@ -325,26 +329,3 @@ def _extremes_by_bin(period: np.ndarray, power: np.ndarray) -> tuple[np.ndarray,
     steps = np.diff(bins[order], prepend=-1, append=-1) != 0
     kept = np.sort(order[steps[:-1] | steps[1:]])
     return period[kept], power[kept]
-
-
-def draw_histogram(axes: Axes, values: np.ndarray, log: bool) -> int:
-    """Draw finite ``values``, and give how many lie so far out that they were left off."""
-    low, high = np.percentile(values, [2, 98])
-    log = low > 0 and (log or high > 300 * low)
-    scaled = np.log10(np.maximum(values, 1e-300)) if log else values
-    lower, upper = np.percentile(scaled, [10, 90])
-    shown = scaled
-    if upper > lower:
-        shown = scaled[abs(scaled - (lower + upper) / 2) <= 2 * (upper - lower)]
-    first, last = shown.min(), shown.max()
-    pad = 0 if last - first > 1e-9 * abs(last) else max(abs(last) / 20, 0.5)
-    edges = np.linspace(first - pad, last + pad, int(np.clip(2 * len(shown) ** 0.5, 5, 50)) + 1)
-    axes.stairs(np.histogram(shown, edges)[0], 10**edges if log else edges, fill=True, color=FIT)
-    axes.axvline(np.median(values), color=DATA, linewidth=0.8, linestyle="--")
-    if log:
-        _number_decades(axes, last - first)
-    else:
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(4, integer=True))
-    _tidy(axes, small=True)
-    return len(values) - len(shown)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.axes import Axes
 from scipy import stats
 
 from jaxfit import Clip, models
@@ -59,17 +58,15 @@ def test_listed_columns_of_a_wide_table(fits):
     assert found.slope[0] == pytest.approx(np.polyfit([0, 1, 2], [1, 3, 5.5], 1)[0])
 
 
-def test_output_report_and_summary(capsys, monkeypatch):
-    labels = set()
-    for setter in "set_xlabel", "set_ylabel":
-        monkeypatch.setattr(Axes, setter, lambda axes, label, **_: labels.add(label))
+def test_output_report_and_summary(capsys):
     assert main(shlex.split(f"fit {LINE} -o fits.csv --report page.html --summary")) == 0
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "3 converged" in printed.err
     assert len(pd.read_csv("fits.csv")) == 3
-    assert "converged" in Path("page.html").read_text(encoding="utf-8")
-    assert {"t", "od"} <= labels
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "<td>converged</td>" in page
+    assert '"x_name":["t","t","t"]' in page and '"y_name":"od"' in page
 
 
 def test_a_label_says_what_is_drawn():
