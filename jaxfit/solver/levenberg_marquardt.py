@@ -155,16 +155,7 @@ def minimize(task: Task, state: State, stragglers: Array) -> State:
 def _iterate(task: Task, old: State) -> State:
     at_trial = task.evaluate(old.trial)
     state = once(_assess_trial(task, old, at_trial))
-    # A correction sets out from the refused trial, and any other step from the best point.
-    origin, (cost, system, _) = select(
-        state.corrected, (old.trial, at_trial), (state.params, state.quadratic)
-    )
-    cuts = None
-    if state.bundle is not None:
-        bundle = state.bundle.including(old.trial, *at_trial[:2], state.status == RUNNING)
-        state = state._replace(bundle=once(bundle))
-        cuts = state.bundle.cuts(origin, cost, system)
-    local = _Local(origin, system, cuts)
+    state, local = _local_model(state, at_trial)
 
     newton = _gauss_newton(task, state, local)
     state = _with_progress(task, old, state, newton)
@@ -173,26 +164,11 @@ def _iterate(task: Task, old: State) -> State:
 
     trial = _next_trial(task, state, local, newton)
     trial, step = once((trial, trial - state.params))
-    predicted = task.groups.total(local.predicted_reduction(trial - origin))
+    predicted = task.groups.total(local.predicted_reduction(trial - local.origin))
     # A corrected step is held to what was predicted for it before the correction.
     predicted = jnp.where(state.corrected, old.predicted_reduction, predicted)
-    if state.bundle is not None and cuts is not None:
-        slack = jnp.fmin(cuts.slack(trial - origin), cuts.slack(newton.factors.step))
-        bundle = state.bundle.with_room(slack, state.params, old.trial, status == RUNNING)
-        state = state._replace(bundle=bundle)
-    return state._replace(trial=trial, step=step, predicted_reduction=predicted)
-
-
-class _Local(NamedTuple):
-    """The model of the cost around the point that the next step sets out from."""
-
-    origin: Array  # (P, C)
-    system: Any  # a System: the quadratic model
-    cuts: kinks.Cuts | None  # what is known of kinks nearby
-
-    def predicted_reduction(self, step: Array) -> Array:
-        smooth = self.system.predicted_reduction(step)
-        return smooth if self.cuts is None else smooth - self.cuts.heights(step).max(0)
+    bundle = _bundle_with_room(state, local, trial, newton)
+    return state._replace(trial=trial, step=step, predicted_reduction=predicted, bundle=bundle)
 
 
 # Accepting or refusing the trial point
@@ -258,6 +234,47 @@ def _correctable(task: Task, old: State, ratio: Array) -> Array:
     """Whether the trial may have a second-order correction before it is given up."""
     first = task.damped & (old.iterations >= valleys.PLAIN_ITERATIONS) & ~old.corrected
     return first if old.valley is None else first | old.valley.worth_repeating(ratio)
+
+
+# The model of the cost
+
+
+class _Local(NamedTuple):
+    """The model of the cost around the point that the next step sets out from."""
+
+    origin: Array  # (P, C)
+    system: Any  # a System: the quadratic model
+    cuts: kinks.Cuts | None  # what is known of kinks nearby
+
+    def predicted_reduction(self, step: Array) -> Array:
+        smooth = self.system.predicted_reduction(step)
+        return smooth if self.cuts is None else smooth - self.cuts.heights(step).max(0)
+
+
+def _local_model(state: State, at_trial: QuadraticModel) -> tuple[State, _Local]:
+    """A correction sets out from the refused trial, and any other step from the best point.
+
+    Where kinks are followed, the trial joins the state's bundle first.
+    """
+    origin, (cost, system, _) = select(
+        state.corrected, (state.trial, at_trial), (state.params, state.quadratic)
+    )
+    if state.bundle is None:
+        return state, _Local(origin, system, None)
+    assert isinstance(at_trial.system, QRFactor)
+    running = state.status == RUNNING
+    bundle = once(state.bundle.including(state.trial, at_trial.cost, at_trial.system, running))
+    return state._replace(bundle=bundle), _Local(origin, system, bundle.cuts(origin, cost, system))
+
+
+def _bundle_with_room(
+    state: State, local: _Local, trial: Array, newton: "_GaussNewton"
+) -> kinks.Bundle | None:
+    """The bundle without a point that shapes neither the next step nor the Gauss-Newton one."""
+    if state.bundle is None or (cuts := local.cuts) is None:
+        return None
+    slack = jnp.fmin(cuts.slack(trial - local.origin), cuts.slack(newton.factors.step))
+    return state.bundle.with_room(slack, state.params, state.trial, state.status == RUNNING)
 
 
 # The Gauss-Newton step
