@@ -3,7 +3,8 @@
     python -m benchmarks.mixture speed [--curves 1000] [--looped 3] [--vmapped 50]
     python -m benchmarks.mixture svi [--curves 1000]
     python -m benchmarks.mixture sarcoma PATH/sarcoma.csv [--bounded]
-    python -m benchmarks.mixture supernovae PATH/ztf_snia.csv
+    python -m benchmarks.mixture supernovae PATH/ztf_snia.csv [--curves 652]
+    python -m benchmarks.mixture two_bands PATH/ztf_snia.csv [--curves 40] [--skip 32]
 
 The samplers of `speed` get the same lines, model and priors, and their effective sample sizes
 come from one estimator. The baselines take the first curves only, since they are slow.
@@ -25,6 +26,7 @@ from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 
 import jaxfit
+from jaxfit.parameters import Prior
 
 POINTS, FRACTION = 20, 0.15
 WARMUP, DRAWS = 500, 1000  # of the baselines' one chain
@@ -146,6 +148,9 @@ def sarcoma(arguments: argparse.Namespace) -> None:
 def supernovae(arguments: argparse.Namespace) -> None:
     table = pd.read_csv(arguments.path).groupby(["object", "band"])
     curves = [curve for _, curve in table if len(curve) >= 12]
+    if arguments.curves:
+        order = np.random.default_rng(0).permutation(len(curves))
+        curves = [curves[index] for index in order[: arguments.curves]]
     t, flux, error = ([c[name].to_numpy() for c in curves] for name in ("mjd", "flux", "flux_err"))
     posterior = jaxfit.fit_mixture(jaxfit.models.bazin, t, flux, error, fixed={"baseline": 0})
     outlier = posterior.outlier_probability
@@ -154,12 +159,67 @@ def supernovae(arguments: argparse.Namespace) -> None:
     print(f"  the 3 brightest points are outliers in {lost.sum()}: {posterior.ok[lost].sum()} ok")
 
 
+def two_band_villar(
+    x, amplitude, beta, gamma, t0, rise, fall, amplitude_g, beta_g, gamma_g, t0_g, rise_g, fall_g
+):
+    """Villar's curve in the R band. The g band has ratios to its parameters, and a shift of t0."""
+    t, is_g = x
+
+    def in_band(value: Any, ratio: Any) -> Any:
+        return value * jnp.where(is_g > 0, ratio, 1)
+
+    u, plateau = t - t0 - is_g * t0_g, in_band(gamma, gamma_g)
+    level = in_band(amplitude, amplitude_g) * (1 - in_band(beta, beta_g) * jnp.minimum(u, plateau))
+    decay = jnp.exp(-jnp.maximum(u - plateau, 0) / in_band(fall, fall_g))
+    return level * decay * jax.nn.sigmoid(u / in_band(rise, rise_g))
+
+
+def survey_priors(peak: np.ndarray, t_peak: np.ndarray) -> dict[str, Any]:
+    """Those of Superphot+ for ZTF (its surveys/ztf.yaml), about each curve's brightest R point.
+
+    Those on a logarithm are not truncated here.
+    """
+    log10 = {
+        "amplitude": (0.0957 + np.log10(peak), 0.0575),
+        "gamma": (1.4258, 0.3079),
+        "rise": (0.6664, 0.4250),
+        "fall": (1.5261, 0.3037),
+        "amplitude_g": (-0.0766, 0.1096),
+        "beta_g": (-0.2068, 0.2704),
+        "gamma_g": (-0.0452, 0.1705),
+        "rise_g": (-0.1510, 0.1927),
+        "fall_g": (-0.1486, 0.2642),
+    }
+    priors = {n: Prior(m * np.log(10), s * np.log(10), log=True) for n, (m, s) in log10.items()}
+    return priors | {
+        "beta": Prior(0.00833, 0.00385, 0, 0.03),
+        "t0": Prior(t_peak - 17.878, 9.916, t_peak - 100, t_peak + 30),
+        "t0_g": Prior(-3.4065, 4.366, -50, 30),
+    }
+
+
+def two_bands(arguments: argparse.Namespace) -> Any:
+    table = pd.read_csv(arguments.path).assign(is_g=lambda rows: 1.0 * (rows["band"] == "g"))
+    curves = [c for _, c in table.groupby("object") if 12 <= c["is_g"].sum() <= len(c) - 12]
+    order = np.random.default_rng(1).permutation(len(curves))[arguments.skip :][: arguments.curves]
+    chosen = [curves[index] for index in order]
+    names = "mjd", "is_g", "flux", "flux_err"
+    t, is_g, flux, error = ([c[name].to_numpy() for c in chosen] for name in names)
+    peaks = table.loc[[c[c["is_g"] == 0]["flux"].idxmax() for c in chosen]]
+    priors = survey_priors(peaks["flux"].to_numpy(), peaks["mjd"].to_numpy())
+    posterior = jaxfit.fit_mixture(two_band_villar, (t, is_g), flux, error, priors=priors)
+    print(f"{posterior}, of the {len(curves)} that have 12 points in each band")
+    print(f"  {np.sum(posterior.params['scatter'] > 0)} have a scatter")
+    print(f"  {time.process_time():.0f} s of processor time")
+    return posterior
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     parsers = {
         function: commands.add_parser(function.__name__)
-        for function in (speed, svi, sarcoma, supernovae)
+        for function in (speed, svi, sarcoma, supernovae, two_bands)
     }
     for function, command in parsers.items():
         command.set_defaults(function=function)
@@ -167,9 +227,12 @@ def main() -> None:
         parsers[function].add_argument("--curves", type=int, default=1000)
     parsers[speed].add_argument("--looped", type=int, default=3)
     parsers[speed].add_argument("--vmapped", type=int, default=50)
-    for function in sarcoma, supernovae:
+    for function in sarcoma, supernovae, two_bands:
         parsers[function].add_argument("path")
     parsers[sarcoma].add_argument("--bounded", action="store_true")
+    parsers[supernovae].add_argument("--curves", type=int, help="so many, at random")
+    parsers[two_bands].add_argument("--curves", type=int, default=40)
+    parsers[two_bands].add_argument("--skip", type=int, default=32, help="of a random order")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", jaxfit.FitWarning)
     arguments.function(arguments)

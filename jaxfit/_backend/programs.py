@@ -59,6 +59,7 @@ class Demands(NamedTuple):
     points_squared: bool = False  # it holds a matrix of points by points
     alone: bool = False  # on a CPU its curves must go one at a time
     derivatives: int = 0  # of each point, which a GPU holds for a whole tile
+    few: bool = False  # a curve costs it so much that a CPU's chunk should hold only a few
 
 
 class Kernel(Protocol):

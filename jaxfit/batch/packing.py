@@ -71,7 +71,7 @@ def power_above(value: Any, base: int) -> Any:
 def choose_layout(width: int, count: int, group: int, demands: Demands) -> Layout:
     """For ``count`` curves or groups of this width, with up to ``group`` curves in a group."""
     depth = width if demands.points_squared else demands.depth
-    lanes = 24 if demands.whole else 32 if demands.heavy else LANES
+    lanes = 8 if demands.few else 24 if demands.whole else 32 if demands.heavy else LANES
     if (
         demands.alone
         or width > LONG

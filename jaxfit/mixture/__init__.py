@@ -5,7 +5,8 @@ A call goes through these modules in turn:
 - ``specification`` checks it, and tabulates each curve's bounds and priors;
 - ``modes`` finds each curve's modes, and ``misfit`` decides how much noise it must be allowed;
 - ``initialization`` turns those into starts, and gives the remaining parameters default priors;
-- ``samplers`` draw from the ``density``, in the ``coordinates`` that make it nearly normal;
+- ``samplers`` draw from the ``density``, in the ``coordinates`` that make it nearly normal,
+  with ``proposals`` to cross between modes;
 - ``stages`` judges the chains, and has the curves that fail sampled again with more care;
 - ``posterior`` holds the answer, and ``pictures`` draws it.
 """
@@ -104,8 +105,8 @@ def fit_mixture(
     outliers
         False samples the plain Gaussian likelihood.
     method
-        By default HMC, then NUTS for the curves that fail its diagnostics. ``"svi"`` is a fast
-        Gaussian approximation.
+        By default HMC, with more care and at last NUTS for the curves that fail its diagnostics.
+        ``"svi"`` is a fast Gaussian approximation.
     chains, draws
         The chains for each curve, and the draws from each chain.
     keep_samples

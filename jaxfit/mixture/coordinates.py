@@ -62,6 +62,7 @@ class ChunkPosterior:
     density: Density
     curves: CurveData  # with the curves on the first axis
     modes: Array  # (C, modes, D), as z
+    starts: Array  # (C, chains, D), as z
     streams: Array  # (C,): which random numbers each curve gets
     chains: int  # for each curve
 
@@ -83,16 +84,16 @@ class ChunkPosterior:
             points = points._replace(extra={"side": side_of(points.extra)})
         of_free = (inputs[name][free] for name in ("low", "high", "loc", "scale", "logged"))
         curves = CurveData(points, inputs["modes"][0], *of_free, inputs["priors"])  # type: ignore[call-arg]
-        curves, modes = jax.tree.map(
-            lambda a: jnp.moveaxis(a, -1, 0), (curves, inputs["modes"][:, free])
-        )
+        places = jnp.concatenate([inputs["modes"][:, free], inputs["starts"]])
+        curves, places = jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), (curves, places))
 
-        def prepare(curve: CurveData, modes: Array) -> tuple[CurveData, Array]:
-            curve = _with_least_squares_weights(density, curve, list(modes[0]))
-            return curve, jax.vmap(partial(from_parameters, density, curve))(modes)
+        def prepare(curve: CurveData, places: Array) -> tuple[CurveData, Array]:
+            curve = _with_least_squares_weights(density, curve, list(places[0]))
+            return curve, jax.vmap(partial(from_parameters, density, curve))(places)
 
         streams = inputs["stream"].astype(jnp.uint32)
-        return cls(density, *jax.vmap(prepare)(curves, modes), streams, chains)
+        curves, z = jax.vmap(prepare)(curves, places)
+        return cls(density, curves, z[:, :-chains], z[:, -chains:], streams, chains)
 
     def potential(self, chain: ChainData, position: Array) -> Array:
         """Minus the log density of one chain's position."""
@@ -125,9 +126,8 @@ class ChunkPosterior:
         return jax.vmap(partial(jax.random.split, num=self.chains))(by_curve).ravel()
 
     def first_positions(self, whitening: Whitening) -> Array:
-        """The chains take the modes in turn."""
-        modes = whitening.positions(self.modes)
-        return modes[:, np.arange(self.chains) % modes.shape[1]].reshape(-1, modes.shape[2])
+        """Where each chain begins."""
+        return lax.collapse(whitening.positions(self.starts), 0, 2)
 
     def first_whitening(self) -> Whitening:
         """That which the curvature at the best mode gives (Laplace's approximation)."""

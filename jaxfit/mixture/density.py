@@ -38,6 +38,7 @@ class Variables(NamedTuple):
     free: tuple[int, ...]  # their numbers, in the sampler's order: nonlinear, linear, nuisance
     n_linear: int  # how many are measured from their least-squares values: see ``coordinates``
     logarithmic: tuple[int, ...]  # the numbers of those whose prior may be log-normal
+    backward: bool = False  # whether the model is differentiated in reverse mode
 
     @property
     def n_model(self) -> int:
@@ -120,7 +121,8 @@ class Density:
 
     def log_posterior(self, free: Sequence[Array], curve: CurveData) -> Array:
         """Less a constant, and within the bounds."""
-        return self.log_prior(free, curve) + self.add_up(self._log_densities, list(free), curve)[0]
+        likelihood = self.add_up(self._log_densities, list(free), curve)[0]
+        return self.log_prior(free, curve) + likelihood
 
     def log_prior(self, free: Sequence[Array], curve: CurveData) -> Array:
         """Less a constant, and within the bounds."""
@@ -158,6 +160,14 @@ class Density:
         derivative = jax.jacfwd(moved)(free[position])
         return jnp.where(jnp.isfinite(derivative), derivative, 0)
 
+    def jacobian(self, free: Sequence[Array], curve: CurveData, x: Any) -> list[Array]:
+        """The model's ``slope`` by each of its free parameters."""
+        count = self.variables.n_nonlinear + self.variables.n_linear
+        if not self.variables.backward or jax.tree.leaves(x)[0].ndim:
+            return [self.slope(free, curve, x, position) for position in range(count)]
+        gradient = jax.grad(self.predict)(list(free), curve, x)[:count]
+        return [jnp.where(jnp.isfinite(each), each, 0) for each in gradient]
+
     def nuisance(self, free: Sequence[Array], curve: CurveData) -> dict[str, Array]:
         """The nuisance parameters by role, fixed ones included."""
         return self.variables.nuisance(self._values(free, curve))
@@ -189,8 +199,7 @@ class Density:
         spread = [jnp.broadcast_to(nuisance[name], mean.shape) for name in moving]
         value, pull_back = jax.vjp(density, mean, *spread)
         by_mean, *by_nuisance = pull_back(jnp.ones_like(value))
-        jacobian = [self.slope(free, curve, tile.x, i) for i in range(len(free) - len(moving))]
-        return value, by_mean, by_nuisance, jacobian
+        return value, by_mean, by_nuisance, self.jacobian(free, curve, tile.x)
 
     def add_up(self, terms: Callable, inputs: list[Array], curve: CurveData) -> list[Array]:
         """Differentiable sums over the points, in one pass that stores nothing.

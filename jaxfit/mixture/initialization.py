@@ -23,7 +23,8 @@ _TINY = 1e-30  # a weight that keeps an average defined when all of the points a
 class Initialization(NamedTuple):
     """A sampler's inputs for each curve. Arrays are ``(all parameters, curves)`` unless stated."""
 
-    modes: np.ndarray  # (modes, all parameters, curves): the starts, with the fixed values
+    modes: np.ndarray  # (modes, all parameters, curves): best first, with the fixed values
+    starts: np.ndarray  # (chains, free parameters, curves): where the chains begin
     loc: np.ndarray  # the mean of a normal prior
     scale: np.ndarray  # its standard deviation
     logged: np.ndarray  # 1 where it is on the logarithm
@@ -45,8 +46,13 @@ class _DefaultPrior(NamedTuple):
         return _DefaultPrior(*(np.where(chosen, *pair) for pair in zip(self, other, strict=True)))
 
 
-def initialize(specification: Specification, plain: Fits) -> Initialization:
-    """``plain`` is the least-squares fit of the specification's curves."""
+def initialize(
+    specification: Specification, plain: Fits, ends: np.ndarray | None = None
+) -> Initialization:
+    """``plain`` is the least-squares fit of the specification's curves.
+
+    The chains take the modes in turn, unless they are to go on from the ``ends`` of earlier ones.
+    """
     job, variables, table = specification.job, specification.variables, specification.table
     found, low, high = modes_and_bounds(specification, plain)
     defaults = _model_priors(specification, plain, found)
@@ -72,8 +78,13 @@ def initialize(specification: Specification, plain: Fits) -> Initialization:
         margin = np.fmin(np.fmin(prior.error / 2, near), (high[i] - low[i]) / 50)
         modes[:, i] = np.clip(prior.starts, low[i] + margin, high[i] - margin)
         loc[i], scale[i] = prior.loc, prior.scale
+
+    free = list(variables.free)
+    starts = modes[np.arange(specification.sampling.chains) % len(modes)][:, free]
+    if ends is not None:
+        starts = np.where((low[free] < ends) & (ends < high[free]), ends, starts)
     logged, stream = table.logged.astype(float), table.stream.astype(float)
-    return Initialization(modes, loc, scale, logged, low, high, table.others, stream)
+    return Initialization(modes, starts, loc, scale, logged, low, high, table.others, stream)
 
 
 def _has_log_default(specification: Specification, index: int) -> np.ndarray | bool:

@@ -41,6 +41,7 @@ from jaxfit.solver.scale import ALONE, inspect_readings, middle_values
 
 _EVIDENCE = 2  # the gain in log likelihood that earns a curve a scatter: chance gives 2% as much
 _ROUGH = 1 / 3  # the share of the signal by which a model may miss a run, and still follow it
+_NEAR = 2  # standard deviations, within which a run that is to be kept must lie on average
 _CHANCE = 0.005  # a run that independent outliers would form more often than this proves nothing
 _FEW_DRAWS = 15  # enough to tell on which side of the curve an outlier lies
 _RIPPLE = 4  # standard deviations, by which noise can dent a smooth bump
@@ -160,22 +161,33 @@ def signal_runs(curves: Curves, points: FittedPoints) -> np.ndarray:
     return found
 
 
-def noise_to_keep(specification: Specification, plain: Fits, run: np.ndarray) -> np.ndarray:
+def noise_to_keep(
+    specification: Specification, plain: Fits, run: np.ndarray, others: np.ndarray | None = None
+) -> np.ndarray:
     """Each curve's noise or scatter if the points of ``run`` are inliers.
 
-    It is NaN where the model does not follow them even roughly.
+    That can be too little to keep them, if the fit gives up other points or has many precise ones.
+    Given the ``others`` that must stay inliers, it is also enough to bring the run near the fit.
+    It is NaN where the model does not follow the run even roughly.
     """
-    job, table = specification.job, specification.table
-    curves, y = job.curves, job.curves.columns["y"]
-    allowed = _noise_range(specification, table.low, table.high)._replace(trusted=run)
+    job, table, curves = specification.job, specification.table, specification.job.curves
+    trusted = run if others is None else run | others
+    allowed = _noise_range(specification, table.low, table.high)._replace(trusted=trusted)
     modes = find_modes(specification, plain, allowed)
+
+    def mean_square(values: np.ndarray) -> np.ndarray:
+        return curves.total(np.where(run, values**2, 0)) / curves.total(run)
+
+    residual, sigma = residuals(job, modes.values[0]), curves.columns["sigma"]
+    if NOISE in specification.variables.roles:
+        noise, square = modes.noise[0], mean_square(residual / sigma / _NEAR)
+    else:
+        noise, square = modes.scatter[0], mean_square(residual / _NEAR) - mean_square(sigma)
+    if others is not None:
+        noise = np.fmax(noise, np.sqrt(square))
     mean, variance = moments(curves, 1 - modes.outliers[0])
-    misfit, signal = (
-        curves.total(np.where(run, part**2, 0)) / curves.total(run)
-        for part in (residuals(job, modes.values[0]), y - np.repeat(mean, curves.lengths))
-    )
-    noise = modes.noise if NOISE in specification.variables.roles else modes.scatter
-    return np.where(misfit < _ROUGH**2 * np.fmax(signal, variance), noise[0], np.nan)
+    signal = mean_square(curves.columns["y"] - np.repeat(mean, curves.lengths))
+    return np.where(mean_square(residual) < _ROUGH**2 * np.fmax(signal, variance), noise, np.nan)
 
 
 def _shallow_limits(own: FittedPoints) -> np.ndarray:

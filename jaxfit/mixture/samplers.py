@@ -2,7 +2,7 @@
 
 The transitions are NumPyro's, run on every chain of a chunk at once. A curve's chains pool what
 they learn in warm-up, so it is short. Between transitions each chain may jump to another of the
-curve's modes, which gives the modes their right weights.
+curve's modes, which gives the modes their right weights: see ``proposals``.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,12 +26,15 @@ from jaxfit._backend.routines import for_each
 from jaxfit._backend.sums import Tiling, add_up
 from jaxfit.mixture.coordinates import ChainData, ChunkPosterior, Whitening
 from jaxfit.mixture.density import Variables
+from jaxfit.mixture.proposals import GaussianMixture, jump, nearest
 from jaxfit.solver.points import Chunk
 
-_WINDOWS = 20, 40, 80, 30  # of warm-up, in draws; the last one tunes the step size alone
+# Of warm-up, in draws. The last one tunes the step size alone.
+_WINDOWS: tuple[int, ...] = 20, 40, 80, 30
+_FITTING_WINDOWS = 300, 500  # which take the last one's place, if a mixture is fitted after each
 _JITTER = 0.5  # the step size varies by up to e to this power, which breaks up periodic orbits
-_JUMP_SCALE = 2.0  # of a Cauchy step, in standard deviations
 _TREE_DEPTH = 6
+_DEPTH = 64  # numbers held for each point, which keeps a call's draws to a few megabytes
 
 _SVI_STEPS = 250
 _LEARNING_RATE = 0.1
@@ -45,6 +48,7 @@ class Transitions(NamedTuple):
     leapfrog_steps: Any  # in a transition of HMC
     thinning: Any  # transitions per draw, in warm-up too
     target_acceptance: Any  # the rate that the step size is tuned for
+    mixture_moves: Any = 0  # after each transition, where a Gaussian mixture has been fitted
 
 
 class Draws(NamedTuple):
@@ -62,7 +66,10 @@ class Sampler:
     variables: Variables
     chains: int  # for each curve
     draws: int  # from each chain
-    demands = Demands(heavy=True, depth=64)  # the depth keeps a call's draws to a few megabytes
+
+    @property
+    def demands(self) -> Demands:
+        return Demands(heavy=True, depth=_DEPTH)
 
     def __call__(
         self, function: Function, tiling: Tiling, constants: Sequence, common: tuple, chunk: Chunk
@@ -89,13 +96,13 @@ class _Variates(NamedTuple):
     uniform: Array  # one for the step size, and four for the jump
     key: Array  # for the transition's own choices
     next_key: Array  # for the next iteration's variates
+    moves_key: Array  # for the moves by a Gaussian mixture
 
     @classmethod
     def draw(cls, key: Array, size: int) -> "_Variates":
-        keys = jax.random.split(key, 4)
-        return cls(
-            jax.random.normal(keys[0], (size,)), jax.random.uniform(keys[1], (5,)), *keys[2:]
-        )
+        keys = jax.random.split(key, 5)
+        momentum, uniform = jax.random.normal(keys[0], (size,)), jax.random.uniform(keys[1], (5,))
+        return cls(momentum, uniform, *keys[2:])
 
 
 class _Adaptation(NamedTuple):
@@ -105,6 +112,7 @@ class _Adaptation(NamedTuple):
     position: Array  # (C · chains, D)
     log_step: Array  # (C,): of the leapfrog integrator
     variates: _Variates
+    mixture: GaussianMixture | None  # for each curve, of its positions
 
 
 @dataclass(frozen=True)
@@ -112,26 +120,40 @@ class Hamiltonian(Sampler):
     """Markov chains, whose mass matrix and step size are adapted in windows, as Stan's are."""
 
     algorithm: str  # "HMC" or "NUTS"
+    components: int = 0  # of a Gaussian mixture, if one is to be fitted for further moves
+
+    @property
+    def demands(self) -> Demands:
+        return super().demands._replace(few=self.components > 0)
 
     def sample(
         self, target: ChunkPosterior, whitening: Whitening, keys: Array, transitions: Transitions
     ) -> tuple[Draws, Array]:
         start = target.first_positions(whitening)
         variates = jax.vmap(partial(_Variates.draw, size=start.shape[1]))(keys)
-        adapted = _Adaptation(whitening, start, jnp.full(len(whitening.origin), -1.0), variates)
-        lengths = jnp.array([*_WINDOWS, self.draws])
+        (count, size), whitened = whitening.origin.shape, len(_WINDOWS) - 1
+        windows, mixture = _WINDOWS, None
+        if self.components:
+            windows = (*_WINDOWS[:whitened], *_FITTING_WINDOWS)
+            mixture = GaussianMixture.blank(count, self.components, size)
+        adapted = _Adaptation(whitening, start, jnp.full(count, -1.0), variates, mixture)
+        lengths = jnp.array([*windows, self.draws])
 
         # Warm-up and sampling are turns of one loop, so that the transition is compiled once.
         def window(index: Array, last: tuple) -> tuple:
-            adapting = index < len(_WINDOWS)
-            adapted, path, divergences = self._run(
-                target, transitions, lengths[index], adapting, *last[:2]
-            )
-            learn = partial(_adapt_mass_matrix, target, path[: max(_WINDOWS)], lengths[index])
-            adapted = lax.cond(index < len(_WINDOWS) - 1, learn, lambda same: same, adapted)
+            adapting, length = index < len(windows), lengths[index]
+            now = transitions._replace(mixture_moves=transitions.mixture_moves * (index > whitened))
+            adapted, path, divergences = self._run(target, now, length, adapting, *last[:2])
+            learn = partial(_adapt_mass_matrix, target, path[: max(_WINDOWS)], length)
+            adapted = lax.cond(index < whitened, learn, lambda same: same, adapted)
+            if self.components:
+                learn = partial(_fit_mixtures, target, path[: max(windows)], length)
+                adapted = lax.cond(
+                    adapting & (index >= whitened), learn, lambda same: same, adapted
+                )
             return adapted, path, divergences
 
-        path = jnp.zeros((max(*_WINDOWS, self.draws), *start.shape))
+        path = jnp.zeros((max(*windows, self.draws), *start.shape))
         first = adapted, path, jnp.zeros(len(start))
         adapted, path, divergences = lax.fori_loop(0, len(lengths), window, first)
         values, probability = target.report(adapted.whitening, path[: self.draws])
@@ -150,12 +172,15 @@ class Hamiltonian(Sampler):
         data = target.chain_data(adapted.whitening)
         modes = target.spread(adapted.whitening.positions(target.modes))
         begin, adapt = dual_averaging(gamma=0.1)
-        steps, thinning, acceptance = transitions
+        steps, thinning, acceptance, moves = transitions
+        mixtures = jax.tree.map(target.spread, adapted.mixture)
 
         def advance(chain: ChainData, arguments: tuple) -> tuple:
-            state, modes, log_step, variates = arguments
+            state, modes, mixture, log_step, variates = arguments
             potential, (jitter, *uniforms) = partial(target.potential, chain), variates.uniform
-            state = _jump(potential, state, modes, self.variables.n_nonlinear, uniforms)
+            state = jump(potential, state, modes, self.variables.n_nonlinear, uniforms)
+            if mixture is not None:
+                state = mixture.moves(potential, state, variates.moves_key, moves)
             step = jnp.exp(log_step + _JITTER * (2 * jitter - 1))
             moved = self._transition(potential, state, step, steps, variates)
             return *moved, _Variates.draw(variates.next_key, len(state.z))
@@ -164,7 +189,7 @@ class Hamiltonian(Sampler):
             state, averaging, variates, path, divergences = carry
             log_step = target.spread(jnp.where(adapting, averaging[0], adapted.log_step))
             state, accepted, diverged, variates = target.over_chains(advance)(
-                data, (state, modes, log_step, variates)
+                data, (state, modes, mixtures, log_step, variates)
             )
             averaging = adapt(acceptance - target.by_curve(accepted).mean(1), averaging)
             path = lax.dynamic_update_index_in_dim(path, state.z, index // thinning, 0)
@@ -177,7 +202,8 @@ class Hamiltonian(Sampler):
         state, averaging, variates, path, divergences = lax.fori_loop(
             0, length * thinning, iterate, (state, averaging, adapted.variates, path, zero)
         )
-        return _Adaptation(adapted.whitening, state.z, averaging[1], variates), path, divergences
+        adapted = adapted._replace(position=state.z, log_step=averaging[1], variates=variates)
+        return adapted, path, divergences
 
     def _transition(
         self, potential: Callable, state: ParamInfo, step: Array, steps: Array, variates: _Variates
@@ -206,34 +232,6 @@ def _kinetic_energy(inverse_mass: Array, momentum: Array) -> Array:
     return 0.5 * add_up(momentum**2)
 
 
-def _jump(
-    potential: Callable, state: ParamInfo, modes: Array, n_nonlinear: int, uniforms: list[Array]
-) -> ParamInfo:
-    """A Metropolis move across gaps that a trajectory would not cross.
-
-    It draws a mode. If that is another one, it goes to the same place beside it, which is its own
-    inverse provided that it lands nearest to it. Otherwise one of the nonlinear coordinates takes
-    a Cauchy step. A state whose potential is not yet known (NaN) stays, and learns it.
-    """
-    for_mode, for_axis, for_step, for_acceptance = uniforms
-    fresh = jnp.isnan(state.potential_energy)
-    here, there = _nearest(state.z, modes), (for_mode * len(modes)).astype(jnp.int32)
-    hops = (there != here) & (_nearest(modes[there], modes) == there)
-    chosen = jnp.arange(len(state.z)) == jnp.floor(for_axis * n_nonlinear)
-    step = chosen * _JUMP_SCALE * jnp.tan(jnp.pi * (for_step - 0.5))
-    position = state.z + jnp.where(fresh, 0, jnp.where(hops, modes[there] - modes[here], step))
-    energy, gradient = jax.value_and_grad(potential)(position)
-    reversible = ~hops | (_nearest(position, modes) == there)
-    taken = fresh | (reversible & (jnp.log(for_acceptance) < state.potential_energy - energy))
-    moved = ParamInfo(position, jnp.where(jnp.isnan(energy), jnp.inf, energy), gradient)
-    return jax.tree.map(partial(jnp.where, taken), moved, state)
-
-
-def _nearest(position: Array, modes: Array) -> Array:
-    """The number of the nearest mode: of equal ones, the first."""
-    return lax.argmin(add_up((position - modes) ** 2, axis=1), 0, jnp.int32)
-
-
 def _adapt_mass_matrix(
     target: ChunkPosterior, path: Array, length: Array, adapted: _Adaptation
 ) -> _Adaptation:
@@ -241,8 +239,8 @@ def _adapt_mass_matrix(
     counted = (jnp.arange(len(path)) >= length // 4) & (jnp.arange(len(path)) < length)
 
     def scatter(path: Array, modes: Array) -> Array:
-        nearest = jax.vmap(_nearest, (0, None))(path, modes)
-        member = jax.nn.one_hot(nearest, len(modes)) * counted[:, None]
+        closest = jax.vmap(nearest, (0, None))(path, modes)
+        member = jax.nn.one_hot(closest, len(modes)) * counted[:, None]
         means = member.T @ path / jnp.maximum(member.sum(0), 1)[:, None]
         offsets = jnp.where(counted[:, None], path - member @ means, 0)
         return offsets.T @ offsets
@@ -262,6 +260,17 @@ def _adapt_mass_matrix(
     return adapted._replace(
         whitening=Whitening(origin, factor @ change), position=lax.collapse(position, 0, 2)
     )
+
+
+def _fit_mixtures(
+    target: ChunkPosterior, path: Array, length: Array, adapted: _Adaptation
+) -> _Adaptation:
+    """Fit each curve's Gaussian mixture to the positions of all of its chains in a window."""
+    draws = lax.collapse(target.by_curve(path.swapaxes(0, 1)), 1, 3)
+    counted = jnp.tile(jnp.arange(len(path)) < length, target.chains)
+    components = adapted.mixture.mean.shape[1]  # type: ignore[union-attr]
+    fit = partial(GaussianMixture.fit, counted=counted, components=components)
+    return adapted._replace(mixture=lax.map(fit, draws))
 
 
 class Variational(Sampler):

@@ -43,6 +43,7 @@ REFUSALS = {
 
 _FEWEST_DRAWS = 20
 _MOST_LINEAR = 4  # solving for more at every step compiles too slowly
+_MOST_NONLINEAR = 7  # beside more, the derivatives of that solution cost more than it saves
 _MOST_OUTLIERS = 0.5  # by default, as a share of the points: they are the minority
 _TAILS = 2  # times its standard deviation, the width of the normal that stands in for another prior
 _ANYWHERE = -np.inf, np.inf
@@ -133,7 +134,7 @@ def specify(
 
     shapes, linear = _split_linear(job)
     linear_model = not shapes
-    if linear_model or len(linear) > _MOST_LINEAR:
+    if linear_model or len(linear) > _MOST_LINEAR or len(shapes) > _MOST_NONLINEAR:
         shapes, linear = job.parameters.free, ()
     free = (*shapes, *linear, *(names.index(name) for name in nuisance if name not in own_fixed))
     known = job.source.model

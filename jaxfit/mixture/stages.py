@@ -4,7 +4,7 @@ R-hat and the effective sample size are the split, rank-normalised ones of Vehta
 Carpenter & Bürkner 2021 (arXiv:1903.08008).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +12,17 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
 
 from jaxfit._backend import devices
+from jaxfit._backend.programs import Demands, Function
+from jaxfit._backend.sums import Tiling
 from jaxfit.batch.job import Job
-from jaxfit.batch.map_curves import map_curves, progress_bar
+from jaxfit.batch.map_curves import map_curves, per_point, progress_bar
 from jaxfit.data.arrays import offsets_of
 from jaxfit.data.curves import Curves
 from jaxfit.inference.derive import Quantity, tied_quantities, x_ranges
@@ -44,17 +48,32 @@ _LEAST_ESS = 50  # for each chain
 _MOST_DIVERGENCES = 0.01  # as a share of the transitions
 _LEAST_DEFINED = 0.9  # the share of the draws for which a quantity must exist, to have a summary
 _SETTLED = Status.CONVERGED, Status.OVERCLIPPED  # which a later stage would not change
+_MANY = 8  # free parameters of the model, from which reverse mode is the quicker
 _KEPT_BYTES = 2**30
 _BLOCK_DRAWS = 2**21
 _BLOCK_POINTS = 2**16
 
-_QUICK, _CAREFUL = ("HMC", Transitions(5, 1, 0.8)), ("HMC", Transitions(6, 5, 0.88))
-_PATIENT = "HMC", Transitions(3, 30, 0.8)  # many jumps, for parts that are far apart
+
+class Pass(NamedTuple):
+    """One stage: a pass over the curves that have not yet mixed."""
+
+    algorithm: str  # one of SAMPLERS
+    transitions: Transitions
+    components: int = 0  # of the Gaussian mixture that proposes further moves
+    resumes: bool = False  # whether the chains go on from the last stage, with the modes they found
+
+
+_HMC = (
+    Pass("HMC", Transitions(5, 1, 0.8)),
+    Pass("HMC", Transitions(6, 5, 0.88)),
+    Pass("HMC", Transitions(10, 2, 0.85, mixture_moves=8), components=12, resumes=True),
+    Pass("HMC", Transitions(12, 6, 0.92, mixture_moves=8), components=12, resumes=True),
+)
 _STAGES = {
-    "auto": (_QUICK, _CAREFUL, _PATIENT, ("NUTS", Transitions(0, 1, 0.95))),
-    "hmc": (_QUICK, _CAREFUL, _PATIENT),
-    "nuts": (("NUTS", Transitions(0, 1, 0.85)), ("NUTS", Transitions(0, 3, 0.95))),
-    "svi": (("SVI", Transitions(0, 1, 0.0)),),
+    "auto": (*_HMC, Pass("NUTS", Transitions(0, 1, 0.95), resumes=True)),
+    "hmc": _HMC,
+    "nuts": (Pass("NUTS", Transitions(0, 1, 0.85)), Pass("NUTS", Transitions(0, 3, 0.95))),
+    "svi": (Pass("SVI", Transitions(0, 1, 0.0)),),
 }
 
 
@@ -95,7 +114,8 @@ def sample(
         plain = Fits.of(given, *least_squares(job))
     ties = tied_quantities(with_nuisance(plain, specification.variables))
     plain = replace(plain, quantities=ties | dict(quantities or {}))
-    run = _BatchRun.begin(replace(specification, job=job), plain)
+    variables = specification.variables._replace(backward=_suits_reverse_mode(job, plain.values))
+    run = _BatchRun.begin(replace(specification, job=job, variables=variables), plain)
 
     # Longest first, so that a chunk's curves are alike.
     status = run.found.statistics.status
@@ -104,7 +124,9 @@ def sample(
     run.through_stages(rows)
     # A linear model would follow a run by tilting as a whole, which is what outliers make it do.
     if specification.open_noise and not specification.linear_model:
-        run.through_stages(run.allow_for_runs(rows[status[rows] == Status.OVERCLIPPED]))
+        for keep_others in False, True:
+            rows = rows[status[rows] == Status.OVERCLIPPED]
+            run.through_stages(run.allow_for_runs(rows, keep_others))
     everywhere = np.full(len(present), np.nan)
     everywhere[present] = run.found.outlier_probability
     return plain, run.found._replace(outlier_probability=everywhere)
@@ -118,6 +140,7 @@ class _BatchRun:
     plain: Fits  # flat, and without the points
     found: Samples  # each curve's best answer so far
     in_run: np.ndarray  # for each point, whether it is an outlier that carries the signal
+    ends: np.ndarray  # (chains, free parameters, curves): the latest stage's last draws
 
     @classmethod
     def begin(cls, specification: Specification, plain: Fits) -> "_BatchRun":
@@ -144,17 +167,20 @@ class _BatchRun:
         draws = {name: blank(*shape) for name in names} if keep else None
         found, points = Samples(statistics, draws, blank(curves.offsets[-1])), curves.offsets[-1]
         plain = replace(plain, shape=(count,), snapshot=None)
-        return cls(specification, plain, found, np.zeros(points, bool))
+        ends = blank(sampling.chains, len(variables.free), count)
+        return cls(specification, plain, found, np.zeros(points, bool), ends)
 
     def through_stages(self, pending: np.ndarray) -> None:
         """Sample the curves numbered ``pending``, with more care for as long as they fail."""
         variables, sampling = self.specification.variables, self.specification.sampling
         options, shape = self.specification.job.options, (sampling.chains, sampling.draws)
-        for stage, (algorithm, transitions) in enumerate(_STAGES[sampling.method]):
+        for stage, (algorithm, transitions, components, resumes) in enumerate(
+            _STAGES[sampling.method]
+        ):
             kernel = (
                 Variational(variables, *shape)
                 if algorithm == "SVI"
-                else Hamiltonian(variables, *shape, algorithm)
+                else Hamiltonian(variables, *shape, algorithm, components)
             )
             seed = np.random.SeedSequence([options.seed, stage]).generate_state(2)
             common = seed, Transitions(*map(np.asarray, transitions))
@@ -163,24 +189,27 @@ class _BatchRun:
                     part, plain = self.specification.take(rows), self.plain[rows]
                     source, curves = part.job.source, part.job.curves
                     with np.errstate(all="ignore"):
-                        inputs = initialize(part, plain)
+                        inputs = initialize(part, plain, self.ends[..., rows] if resumes else None)
                     chunk = Chunk({}, curves.lengths, inputs._asdict())
                     drawn = map_curves(kernel, source, curves, chunk, common, None, advance)
+                    self.ends[..., rows] = drawn[0].values[:, :, -1].swapaxes(0, 1)
                     new, in_run = _assess(part, plain, inputs, *drawn, transitions.thinning)
                     new.statistics.sampler[:] = SAMPLERS.index(algorithm)
                     self._keep_better(rows, curves, new, in_run)
             pending = pending[~np.isin(self.found.statistics.status[pending], _SETTLED)]
 
-    def allow_for_runs(self, rows: np.ndarray) -> np.ndarray:
-        """Give these curves at least the noise that keeps their runs. Tells which have one."""
+    def allow_for_runs(self, rows: np.ndarray, keep_others: bool) -> np.ndarray:
+        """Give these curves at least the noise that keeps their runs. Tells which gain any."""
         specification, curves = self.specification, self.specification.job.curves
         low, own = np.array(specification.table.low), specification.variables.n_model
         for block in self._blocks(rows):
-            part, trusted = specification.take(block), self.in_run[curves.points_of(block)]
+            part, points = specification.take(block), curves.points_of(block)
+            run, kept = self.in_run[points], self.found.outlier_probability[points] <= 0.5  # type: ignore[index]
             with np.errstate(all="ignore"):
-                low[own, block] = noise_to_keep(part, self.plain[block], trusted)
+                needed = noise_to_keep(part, self.plain[block], run, kept if keep_others else None)
+            low[own, block] = np.fmax(low[own, block], needed)
         self.specification = replace(specification, table=specification.table._replace(low=low))
-        rows = rows[low[own, rows] > 0]
+        rows = rows[low[own, rows] > specification.table.low[own, rows]]
         self.found.statistics.ess[:, rows] = np.nan  # so that any new result replaces the old
         return rows
 
@@ -215,6 +244,35 @@ def _without_absent_points(job: Job, present: np.ndarray) -> Job:
     columns = jax.tree.map(lambda column: column[present].astype(float, copy=False), columns)
     lengths = job.curves.total(present).astype(int)
     return replace(job, curves=Curves(columns, lengths.shape, offsets_of(lengths)))
+
+
+def _suits_reverse_mode(job: Job, values: np.ndarray) -> bool:
+    """Whether the model has many parameters, and reverse mode gives finite derivatives by them.
+
+    It gives NaN where the branch that a ``where`` does not take is NaN, and forward mode does not.
+    """
+    free = job.parameters.free
+    if len(free) < _MANY or not (job.source.pointwise and job.source.for_length(1)[0].reversible):
+        return False
+    return not per_point(job.source, job.curves, values, _ReverseFaults(free)).any()
+
+
+class _ReverseFaults(NamedTuple):
+    """The kernel that finds the points at which the model is finite, and its gradient is not."""
+
+    free: tuple[int, ...]
+    demands: Demands = Demands()
+
+    def __call__(
+        self, function: Function, tiling: Tiling, constants: Sequence, common: None, chunk: Chunk
+    ) -> tuple[Array, Array]:
+        def faulty(x: Any, params: list[Array]) -> Array:
+            value, gradient = jax.value_and_grad(partial(function, constants, x))(params)
+            total = sum(gradient[index] for index in self.free)
+            return (jnp.isfinite(value) & ~jnp.isfinite(total)).astype(value.dtype)
+
+        mapped = jax.vmap(jax.vmap(faulty, -1, -1), (0, None))
+        return chunk.length, mapped(chunk.columns["x"], list(chunk.inputs["start"]))
 
 
 def _first_status(specification: Specification, plain: Fits) -> np.ndarray:

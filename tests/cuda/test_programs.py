@@ -19,6 +19,8 @@ from jaxfit._backend import products
 from jaxfit._backend.devices import jax_settings
 from jaxfit.batch.resident import program_budget
 from jaxfit.cli import main
+from jaxfit.mixture import stages
+from jaxfit.parameters import Prior
 from tests.engine.common import decay, decays, numpy_decay, values
 
 START = {"p0": [10, 1]}
@@ -216,6 +218,19 @@ def test_the_mixture_compiles_and_finds_the_outlier(method, points):
         check(call.compiled, call.memory)
     assert_allclose(values(posterior.params)[:, :2], [[10, 0.5]] * 2, rtol=0.05)
     assert (posterior.outlier_probability.argmax(1) == 7).all()
+
+
+def test_the_mixtures_limits_and_later_stages_compile(monkeypatch):
+    monkeypatch.setitem(stages._STAGES, "hmc", [stages._STAGES["hmc"][2]])
+    x = np.linspace(-1, 1, 30)
+    y = np.random.default_rng(0).normal(3 * x, 0.2, (2, 30))
+    model = models.polynomial(7)
+    options = {"upper_limit": y < -2.5, "priors": dict.fromkeys(model.names, Prior(0, 3))}
+    with cards.gpu_schedule(cards.CARDS) as log:
+        posterior = jaxfit.fit_mixture(model, x, y.clip(-2.5), method="hmc", draws=200, **options)
+    for call in log.calls:
+        check(call.compiled, call.memory)
+    assert_allclose(posterior.params["noise"], 0.2, rtol=0.4)
 
 
 @pytest.mark.parametrize(

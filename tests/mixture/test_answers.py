@@ -10,6 +10,7 @@ from benchmarks.calibration import PROBLEMS, calibrate
 from jaxfit import FitWarning, fit_mixture, models
 from jaxfit.mixture import stages
 from jaxfit.mixture.samplers import Transitions
+from jaxfit.mixture.specification import specify
 from tests import hogg
 
 # For these priors, a grid integration and a long emcee run agree on the quantiles below.
@@ -40,7 +41,7 @@ def test_hoggs_table_with_flat_priors(method):
 
 
 def test_chains_that_fail_are_run_again_or_are_not_ok(monkeypatch):
-    crawl = "HMC", Transitions(leapfrog_steps=1, thinning=1, target_acceptance=1.5)
+    crawl = stages.Pass("HMC", Transitions(leapfrog_steps=1, thinning=1, target_acceptance=1.5))
     monkeypatch.setitem(stages._STAGES, "hmc", [crawl])
     monkeypatch.setitem(stages._STAGES, "auto", [crawl, stages._STAGES["auto"][-1]])
     with pytest.warns(FitWarning, match="r_hat"):
@@ -75,7 +76,9 @@ def test_units_and_origins_do_not_matter(x_unit, x_origin, y_unit, y_origin):
     assert np.flatnonzero(posterior.outlier_probability > 0.5).tolist() == [1, 2, 3]
 
 
-def test_separate_modes_get_their_true_weights():
+@pytest.mark.parametrize("stage", [0, 2], ids=["jumps", "gaussian mixture"])
+def test_separate_modes_get_their_true_weights(stage, monkeypatch):
+    monkeypatch.setitem(stages._STAGES, "auto", [stages._STAGES["auto"][stage]])
     # Half of the points lie on each of two crossing lines.
     x = np.arange(-7.5, 8)
     y = np.where(np.arange(16) % 2, x, -x) + np.random.default_rng(3).normal(0, 0.25, 16)
@@ -91,6 +94,38 @@ def test_separate_modes_get_their_true_weights():
     assert 0.1 < rising < 0.9
     assert posterior.ok
     assert np.mean(posterior.samples["slope"] > 0) == pytest.approx(rising, abs=0.06)
+
+
+def test_moves_by_a_gaussian_mixture_keep_the_posterior_exact(monkeypatch):
+    mostly_moves = Transitions(1, 1, 0.95, mixture_moves=12)
+    stage = stages._STAGES["auto"][2]._replace(transitions=mostly_moves)
+    monkeypatch.setitem(stages._STAGES, "auto", [stage])
+    posterior = fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y, priors=FLAT)
+    assert posterior.ok
+    np.testing.assert_allclose(quantiles(posterior, "slope"), SLOPE, atol=0.02)
+    assert posterior.params["outlier_fraction"] == pytest.approx(0.278, abs=0.02)
+
+
+def test_many_parameters_are_differentiated_backwards_if_that_is_finite():
+    x = np.linspace(-1, 1, 20)
+    y = np.random.default_rng(0).normal(np.cos(3 * x), 0.1)
+    model = models.polynomial(7)
+    priors = dict.fromkeys(model.names, dist.Normal(0, 2))
+    posterior = fit_mixture(model, x, y, 0.1, priors=priors, outliers=False)
+    design = np.vander(x, 8, increasing=True) / 0.1
+    cov = np.linalg.inv(design.T @ design + np.eye(8) / 4)
+    error, mean = np.sqrt(np.diag(cov)), cov @ design.T @ y / 0.1
+    assert min(posterior.ess.values()) > 1000
+    assert (abs([*posterior.params.values()] - mean) < 0.15 * error).all()
+    np.testing.assert_allclose([*posterior.stderr.values()], error, rtol=0.1)
+
+    def onset(x, start, a, b, c, d, e, f, g):
+        rise = jnp.where(x > start, jnp.sqrt(x - start), 0)
+        return rise + jnp.polyval(jnp.array([a, b, c, d, e, f, g]), x)
+
+    for function, suits in (model, True), (onset, False):
+        job = specify(function, x, y, 0.1, {}).job
+        assert stages._suits_reverse_mode(job, np.zeros((8, 1))) == suits
 
 
 def test_wild_and_far_out_points_do_not_capture_the_start():

@@ -180,6 +180,18 @@ def test_quantities_do_not_need_the_draws(tied):
         found.derive(life=half_life)
 
 
+def test_an_ic50_is_only_within_the_doses():
+    dose = np.geomspace(0.01, 100, 19)
+    y = models.hill(dose, 1, np.array([[0], [0.7], [1.6]]), 2.0, 1) + 0.02 * NOISE
+    options = {"fixed": {"e0": 1, "slope": 1}, "outliers": False, "draws": 100}
+    posterior = fit_mixture(models.hill, dose, y, 0.02, **options).derive("ic50")
+    einf, ec50, ic50 = (posterior.samples[name][0] for name in ("einf", "ec50", "ic50"))
+    assert_allclose(ic50, ec50 * 0.5 / (0.5 - einf))
+    table = posterior.without_data().to_arrow()
+    assert table["ic50_note"].to_pylist() == [None, "> top dose", "rising"]
+    assert_allclose(table["ic50"], [np.median(ic50), np.nan, np.nan])
+
+
 def test_normal_priors_may_differ_from_curve_to_curve():
     means, widths = np.array([[1.0], [3.0]]), np.array([0.05, 0.2])
     x, y, sigma = hogg.x[4:], np.tile(hogg.y[4:], (2, 2, 1)), hogg.sigma_y[4:]
