@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 Names = str | Sequence[str]
 PerCurve = str | ArrayLike
 
+FDR = 0.05
 _KEPT_BATCHES = 5  # by default, a result holds the points of no more batches than this
 _RUNNING = "client", "device", "progress"  # these never change a result
 _ARRAYS_ONLY = {
@@ -237,12 +238,13 @@ def fit_to_file(
     invert: float | Sequence[float] = (),
     versus: Callable | str | None = None,
     hits: bool = False,
-    fdr: float = 0.05,
+    fdr: float = FDR,
     min_effect: float | None = None,
     residuals: str | os.PathLike | None = None,
     plates: str | os.PathLike | None = None,
     resume: bool = False,
     on_result: Callable[[Any], None] | None = None,
+    on_plates: Callable[[pa.Table], None] | None = None,
     x: Names | ArrayLike | None = None,
     y: Names | None = None,
     sigma: Names | float | None = None,
@@ -328,6 +330,8 @@ def fit_to_file(
         Go on with a run that was stopped, provided that the input and options are the same.
     on_result
         Called with the result of each batch, in order.
+    on_plates
+        Called first with the table that ``plates`` would hold, unless each row is its own plate.
     model, table, x, y, sigma, by, wide, where, log_x, from_mag, control, blank, normalize_within
         What to fit, as for ``fit_table``.
     p0, bounds, fixed, tied, priors, shared, share_within
@@ -358,7 +362,7 @@ def fit_to_file(
     }
     extras |= {"invert": values, "hits": hits, "fdr": hits and fdr, "min_effect": min_effect}
     check_calling(fdr, min_effect)
-    if not hits and (min_effect or fdr != 0.05):
+    if not hits and (min_effect or fdr != FDR):
         raise ValueError("fdr and min_effect are settings of hits=True.")
     if plates and not control:
         raise ValueError("plates describes each plate's controls, so it needs control.")
@@ -400,6 +404,8 @@ def fit_to_file(
             with open_catalog(table_fit, table, checkpoint.scratch) as catalog:
                 _check_columns(outputs, columns, catalog.keys)  # these may come from the header
                 _check_size(outputs, catalog)
+                if on_plates and catalog.plates and not catalog.plates.by_row:
+                    on_plates(catalog.plates.table)
                 done = _finished(checkpoint, refit=bool(on_result))
                 rows: Counter[str] = Counter()
                 for index, made in catalog.run(

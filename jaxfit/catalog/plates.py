@@ -34,6 +34,8 @@ class Plates:
     """In that order, the mean of the blanks, or 0 if none were asked for."""
     window: np.ndarray
     """Likewise control − blank, or NaN where there is none to divide by."""
+    by_row: bool
+    """Whether each row of a wide table has its own controls, and so stands for a plate."""
 
     @classmethod
     def measure(cls, database: Database, points: PointQuery, selection: Selection) -> "Plates":
@@ -60,7 +62,9 @@ class Plates:
         columns |= {"n_control": n_control, "n_blank": n_blank, "control": control, "blank": blank}
         columns["z_prime"] = z_prime(window, control_sd, blank_sd)
         order = np.argsort(ids)
-        plates = cls(pa.table(columns), ids[order], offset[order], window[order])
+        plates = cls(
+            pa.table(columns), ids[order], offset[order], window[order], points.normalizes_rows
+        )
         plates._warn(np.isnan(window), selection.normalize_within)
         return plates
 

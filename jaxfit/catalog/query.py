@@ -121,12 +121,17 @@ class PointQuery:
             FROM ({self._flat(self.rows)})"""
 
     @property
+    def normalizes_rows(self) -> bool:
+        """Columns of controls serve their own row, unless the call says what a plate is."""
+        roles = self._roles
+        return roles.is_gathered and bool(self._selection.reference_columns) and not roles.plates
+
+    @property
     def _plate(self) -> str:
-        """SQL for a number for each plate. By default, columns of controls serve their own row."""
+        """SQL for a number for each plate."""
         if plates := [self._aliases[column] for column in self._roles.plates.values()]:
             return f"hash({', '.join(plates)})"
-        by_row = self._roles.is_gathered and self._selection.reference_columns
-        return "position::UBIGINT" if by_row else "0::UBIGINT"
+        return "position::UBIGINT" if self.normalizes_rows else "0::UBIGINT"
 
     @property
     def _is_reference(self) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 import jaxfit
 from jaxfit._backend.devices import using
 from jaxfit.catalog import fit_to_file
-from jaxfit.catalog.call import join_results
+from jaxfit.catalog.call import FDR, join_results
 from jaxfit.catalog.fitting import LINEAR
 from jaxfit.catalog.selection import OF_LIMITS, PER_POINT
 from jaxfit.catalog.sources import locate
@@ -55,7 +55,7 @@ def _fit(options: dict[str, Any]) -> None:
     check_outputs(written, files)
 
     title = f"{model} on {Path(inputs[0]).name}"
-    report = _report(page, title, _axis_labels(model, options)) if page else None
+    report = _report(page, title, model, options) if page else None
     results: list[Any] | None = [] if options.pop("summary", False) else None
 
     def on_result(result: Any) -> None:
@@ -70,6 +70,8 @@ def _fit(options: dict[str, Any]) -> None:
         target = output or Path(stack.enter_context(TemporaryDirectory()), "fits.csv")
         if "versus" in options:
             options["versus"] = _load_model(options["versus"])
+        if report is not None:
+            options["on_plates"] = report.add_plates
         watch = on_result if report is not None or results is not None else None
         counts = fit_to_file(_load_model(model), files, target, on_result=watch, **options)
         if not output:
@@ -159,13 +161,16 @@ def _axis_labels(model: str, options: dict[str, Any]) -> dict[str, str]:
     return labels
 
 
-def _report(page: str, title: str, labels: dict[str, Any]) -> Any:
+def _report(page: str, title: str, model: str, options: dict[str, Any]) -> Any:
     if not page.lower().endswith((".html", ".htm")):
         raise ValueError(f"The name of the report, {page!r}, must end in .html.")
     require("matplotlib", "plot")
     from jaxfit.plot.report import Report
 
-    return Report(title, **labels)
+    settings: dict[str, Any] = {"normalized": "control" in options, **_axis_labels(model, options)}
+    if "hits" in options:
+        settings |= {"fdr": options.get("fdr", FDR), "min_effect": options.get("min_effect")}
+    return Report(title, **settings)
 
 
 def models(arguments: Namespace) -> None:

@@ -145,7 +145,7 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
     [commands] = [action for action in make_parser()._actions if action.dest == "command"]
     flags = {action.dest for action in commands.choices["fit"]._actions}
     keywords = set(signature(fit_to_file).parameters)
-    assert keywords - flags == {"on_result", "client", "keep_samples"}
+    assert keywords - flags == {"on_result", "on_plates", "client", "keep_samples"}
     own = {"help", "traceback", "report", "summary", "scheduler", "clip_scale", "clip_readmit"}
     own |= {"rout"}
     assert flags - keywords == own
