@@ -50,6 +50,8 @@ def open_database(scratch: Path | None = None) -> Iterator[Database]:
             "temp_directory": folder,
             "enable_external_file_cache": False,
             "autoinstall_known_extensions": False,
+            # It makes a join of a long IN list, and a join does not keep the rows in order.
+            "disabled_optimizers": "in_clause",
         }
         try:
             with duckdb.connect(config=settings) as connection:
@@ -102,6 +104,8 @@ class Condition:
         tree = query["statements"][0]["node"].get("select_list", [None])[0]
         if query != _select(tree) or any(_nodes(tree, "SUBQUERY")):
             raise ValueError(f"The filter {text!r} must be one expression. Join terms with AND.")
+        if any(_nodes(tree, "WINDOW")):  # which would also reorder the rows
+            raise ValueError(f"The filter {text!r} must test each row by itself, without OVER.")
         return cls(tree)
 
     @property

@@ -331,3 +331,16 @@ def test_partitions_are_checked_and_their_types_widened(read, tmp_path):
     (tmp_path / "c.parquet").write_bytes(b"PAR1 and then the download stopped")
     with pytest.raises(ValueError, match=r"c\.parquet is not a whole Parquet file"):
         read(tmp_path, by="id")
+
+
+def test_a_long_list_in_a_filter_keeps_the_rows_in_order(tmp_path):
+    x = np.arange(400_000)
+    table = pa.table({"id": x // 100, "x": x, "band": np.resize(["g", "q"], len(x))})
+    pq.write_table(table, path := tmp_path / "rows.parquet", row_group_size=5000)
+    options = {"x": "x", "y": "x", "by": "id", "batch_points": 100_000}
+    table_fit = read_call(None, **options, where="band in ('u', 'g', 'r', 'i', 'z', 'y', 'w')")
+    with open_catalog(table_fit, locate(path)) as catalog:
+        batches = [curves.columns for curves in catalog.batches()]
+    np.testing.assert_array_equal(np.concatenate([b["x0"][b["keep"]] for b in batches]), x[::2])
+    with pytest.raises(ValueError, match="without OVER"):
+        read_call(None, **options, where="x > avg(x) over (partition by id)").selection.pick([])

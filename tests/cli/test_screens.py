@@ -35,7 +35,7 @@ def test_raw_plates_become_a_hit_list_and_a_report(run):
     assert np.median(abs(hits.auc - curves.mean())) < 0.02
     assert not (hits.call[curves.mean() < 0.7] == "flat").any()
     assert (hits.call[curves.min() > 0.85] == "down").mean() < 0.01
-    assert "Z′" in Path("screen.html").read_text(encoding="utf-8")
+    assert "The median Z′ of 917 plates is 0.58" in Path("screen.html").read_text(encoding="utf-8")
 
 
 def test_the_calls_agree_with_curvecurator(run):
