@@ -366,7 +366,7 @@ class FitResult:
         """A Matplotlib figure: one curve with its band and residuals, or a gallery of a batch.
 
         A limit is an arrow. Further predictors that have a few values, as a filter has, are told
-        apart by colour.
+        apart by colour. After a period search, the folded curve has its periodogram beside it.
 
         Parameters
         ----------
@@ -383,8 +383,8 @@ class FitResult:
         xscale
             By default it is logarithmic for a dilution series, and otherwise linear.
         fold
-            True to fold on the parameter ``period``, or a period to fold on. By default a built-in
-            periodic model is folded if it spans many cycles.
+            True to fold on the parameter ``period``, or a period to fold on. By default a curve is
+            folded after a period search, or if it spans many cycles of a built-in model.
         invert_y
             Whether y increases downwards, as magnitudes do.
         xlabel, ylabel

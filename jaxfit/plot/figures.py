@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from math import ceil, prod
 from numbers import Integral
 from textwrap import shorten
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
 
-from jaxfit.inference.fits import Fits
+from jaxfit.batch.periods import searched_power
+from jaxfit.inference.fits import Fits, group_labels
 from jaxfit.options import check_positive
 from jaxfit.plot.draw import (
     CLIPPED,
@@ -23,11 +24,17 @@ from jaxfit.plot.draw import (
     draw_periodogram,
     palette,
 )
-from jaxfit.plot.panels import Panel, Style, make_panels, numbered
+from jaxfit.plot.panels import Panel, Style, make_panels, numbered, was_searched
 
 _LISTED = 24  # lines of estimates and legend beside a single curve
 _CELL = 3.2, 2.8  # inches for each picture of a gallery
 _LEGEND = 1.7  # inches beside it, if it has a legend
+
+
+class _Periodogram(NamedTuple):
+    frequency: np.ndarray
+    power: np.ndarray
+    marked: Mapping[str, float]  # periods, by their labels
 
 
 def plot_fits(
@@ -45,9 +52,10 @@ def plot_fits(
         if colours:
             add_legend(ax, [], colours, fontsize=9)
         return ax.figure
+    search = _search_of(fits, rows)
     if total == 1:
-        return _single(panels[0], style, colours, model)
-    return _gallery(panels, style, colours, columns, f"{model}: {_share(len(rows), total)}")
+        return _single(panels[0], search, style, colours, model)
+    return _gallery(panels, search, style, colours, columns, f"{model}: {_share(len(rows), total)}")
 
 
 def plot_periodograms(
@@ -62,19 +70,16 @@ def plot_periodograms(
     """The figure of ``Periodogram.plot``, for ``(F,)`` frequencies and ``(..., F)`` powers."""
     shape = power.shape[:-1]
     rows, total = _choose(shape, curves, ax, limit, columns)
-    powers = [power[np.unravel_index(row, shape)] for row in rows]
+    found = [_with_highest_peak(frequency, power[np.unravel_index(row, shape)]) for row in rows]
     if total == 1:
         axes = ax or _new_figure((8.4, 3.6), "constrained").add_subplot()
-        _name_periodogram(axes, frequency, powers[0], _highest_peak(frequency, powers[0]))
+        _full_periodogram(axes, found[0])
         if ax is None:
             axes.set_title(numbered(rows[0], shape), loc="left")
         return axes.figure
-    title = f"Periodograms of {_share(len(rows), total)}"
-    figure, cells = _grid(len(rows), columns, title, 0)
-    for row, own, cell in zip(rows, powers, cells, strict=True):
-        axes, peak = figure.add_subplot(cell), _highest_peak(frequency, own)
-        draw_periodogram(axes, frequency, own, peak, small=True)
-        _caption(axes, numbered(row, shape), next(iter(peak), "no periodogram"), bool(peak))
+    figure, cells = _grid(len(rows), columns, f"Periodograms of {_share(len(rows), total)}", 0)
+    for row, periodogram, cell in zip(rows, found, cells, strict=True):
+        _small_periodogram(figure.add_subplot(cell), periodogram, numbered(row, shape))
     _name_grid(figure, "period", "power", {})
     return figure
 
@@ -112,9 +117,13 @@ def _new_figure(inches: tuple[float, float], layout: str | None = None) -> Figur
 # One curve.
 
 
-def _single(panel: Panel, style: Style, colours: Mapping[str, str], model: str) -> Figure:
-    figure = _new_figure((8.4, 4.8), "constrained")
-    main, below = add_axes(figure, figure.add_gridspec()[0], style)
+def _single(
+    panel: Panel, search: _Periodogram | None, style: Style, colours: Mapping[str, str], model: str
+) -> Figure:
+    """The curve, beside the periodogram of any ``search``, and then its estimates and legend."""
+    figure = _new_figure((12.6 if search else 8.4, 4.8), "constrained")
+    grid = figure.add_gridspec(1, 2 if search else 1)
+    main, below = add_axes(figure, grid[0], style)
     draw(panel, style, colours, main, below)
     _name_axes(panel, style, main, below)
     title = f"{model}: {_abridged(panel.label, 40)}" if panel.label else model
@@ -129,6 +138,8 @@ def _single(panel: Panel, style: Style, colours: Mapping[str, str], model: str) 
         estimates[room - 1 :] = [f"and {len(estimates) - room + 1} more"]
     legend.set_title("\n".join(["", *quality, "", *estimates, ""]))
     legend.get_title().set(**VERBATIM)
+    if search:
+        _full_periodogram(figure.add_subplot(grid[1]), search)
     return figure
 
 
@@ -144,35 +155,60 @@ def _x_text(style: Style) -> dict[str, Any]:
     return {} if style.xlabel else VERBATIM
 
 
-def _name_periodogram(
-    axes: Axes, frequency: np.ndarray, power: np.ndarray, marked: Mapping[str, float]
-) -> None:
-    """A periodogram with its axes' names, under a legend of the marked periods."""
-    draw_periodogram(axes, frequency, power, marked)
+# Periodograms.
+
+
+def _search_of(fits: Fits, rows: np.ndarray) -> _Periodogram | None:
+    """What the search for these curves' period saw, if one search found it for them all."""
+    if not was_searched(fits):
+        return None
+    shared = fits.names.index("period") in fits.parameters.shared
+    if len(np.unique(group_labels(fits)[rows] if shared else rows)) > 1:
+        return None
+    frequency, power = searched_power(fits.job, rows[0])
+    periods = {"period": np.ravel(fits.params["period"]), "rival": fits.remembered["period_rival"]}
+    # A band with too few points has no fit, while the others of its group have one.
+    found = {name: np.fmax.reduce(values[rows]) for name, values in periods.items()}
+    marked = {f"{name} {value:.6g}": value for name, value in found.items() if value > 0}
+    return _Periodogram(frequency, power, marked) if np.isfinite(power).any() else None
+
+
+def _with_highest_peak(frequency: np.ndarray, power: np.ndarray) -> _Periodogram:
+    periods = [1 / frequency[np.nanargmax(power)]] if np.isfinite(power).any() else []
+    return _Periodogram(frequency, power, {f"highest peak at {p:.6g}": p for p in periods})
+
+
+def _full_periodogram(axes: Axes, periodogram: _Periodogram) -> None:
+    draw_periodogram(axes, *periodogram)
     axes.set(xlabel="period", ylabel="power")
-    if marked:
+    if periodogram.marked:
         place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
-        add_legend(axes, [axes], {}, fontsize=9, **place)
+        add_legend(axes, [axes], {}, fontsize=9, ncols=2, **place)
 
 
-def _highest_peak(frequency: np.ndarray, power: np.ndarray) -> dict[str, float]:
-    if np.isnan(power).all():
-        return {}
-    period = 1 / frequency[np.nanargmax(power)]
-    return {f"highest peak at {period:.6g}": period}
+def _small_periodogram(axes: Axes, periodogram: _Periodogram, label: str) -> None:
+    draw_periodogram(axes, *periodogram, small=True)
+    known = bool(np.isfinite(periodogram.power).any())
+    _caption(axes, label, ", ".join(periodogram.marked) if known else "no periodogram", known)
 
 
 # A gallery. Its margins are set in inches: an automatic layout would take longer than the drawing.
 
 
 def _gallery(
-    panels: Sequence[Panel], style: Style, colours: Mapping[str, str], columns: int, title: str
+    panels: Sequence[Panel],
+    search: _Periodogram | None,
+    style: Style,
+    colours: Mapping[str, str],
+    columns: int,
+    title: str,
 ) -> Figure:
+    """The curves, and last the periodogram of a ``search`` that they have in common."""
     # Dots and a line need no legend, but colours and arrows do.
     legend = bool(colours) or any(panel.column("side").any() for panel in panels)
-    figure, cells = _grid(len(panels), columns, title, _LEGEND * legend)
+    figure, cells = _grid(len(panels) + bool(search), columns, title, _LEGEND * legend)
     drawn: list[Axes] = []
-    for panel, cell in zip(panels, cells, strict=True):
+    for panel, cell in zip(panels, cells, strict=False):
         main, below = add_axes(figure, cell, style)
         own = colours or palette([panel])
         draw(panel, style, own, main, below, small=True)
@@ -181,6 +217,8 @@ def _gallery(
             add_legend(main, [], own, fontsize=7)
         else:
             drawn += filter(None, [main, below])
+    if search:
+        _small_periodogram(figure.add_subplot(cells[-1]), search, "power against period")
     if legend:
         corner = 1 - (_LEGEND + 0.1) / figure.get_figwidth(), 1 - 0.8 / figure.get_figheight()
         add_legend(figure, drawn, colours, fontsize=8, loc="upper left", bbox_to_anchor=corner)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from astropy.timeseries import LombScargle
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
@@ -197,6 +198,32 @@ def test_a_periodogram_keeps_a_peak_that_is_one_frequency_wide():
     gallery.savefig(BytesIO())
     remarks = [axes.texts[0].get_text() for axes in gallery.axes]
     assert remarks == ["highest peak at 0.5", "no periodogram"]
+
+
+def test_a_search_shows_the_folded_curve_beside_its_periodogram():
+    random = np.random.default_rng(0)
+    t = np.sort(random.uniform(0, 100, (2, 40)))
+    y = random.normal(np.sin(2 * np.pi * t / 0.57), 0.03)
+    options = {"bounds": {"period": (0.2, 1.2)}, "shared": ["period"]}
+    result = jaxfit.fit(models.fourier(2), t, y, 0.03, **options)
+
+    figure = result[0].plot(band=None)
+    figure.savefig(BytesIO())
+    _, below, power = figure.axes
+    assert (below.get_xlabel(), power.get_xlabel()) == ("phase", "period")
+    period, height = power.lines[0].get_data()
+    assert_allclose(
+        height, LombScargle(t[0], y[0], 0.03).power(1 / period, method="slow"), atol=1e-3
+    )
+    won, rival = (text.get_text() for text in power.get_legend().get_texts())
+    assert_allclose(drawn(power, won)[0], 0.57, 1e-4)
+    assert_allclose(drawn(power, rival)[0], result.period_rival[0])
+    assert "rival period" in figure.legends[0].get_title().get_text()
+
+    *bands, joint = result.plot(residuals=False, band=None).axes
+    assert joint.get_title("left") == "power against period"
+    peaks = [x[line.argmax()] for x, line in (drawn(axes, "fit") for axes in bands)]
+    assert_allclose(*peaks, atol=0.02)  # though each band has an epoch of its own
 
 
 def test_a_log_axis_shows_the_zero_dose():
