@@ -621,7 +621,7 @@ function frames() {
   return distinct([...ticked, opened])
     .map((row) => ({ x: scatter.x.scaled[row], y: scatter.y.scaled[row] }))
     .filter((place) => Number.isFinite(place.x + place.y))
-    .map((place) => ({ ...place, ...frame, showarrow: false }));
+    .map((place) => ({ ...place, ...frame, bgcolor: "rgba(255,255,255,0.4)", showarrow: false }));
 }
 
 /** A box on the scatter plot lasts until the plot is drawn afresh. */
