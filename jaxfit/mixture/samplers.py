@@ -148,9 +148,8 @@ class Hamiltonian(Sampler):
             adapted = lax.cond(index < whitened, learn, lambda same: same, adapted)
             if self.components:
                 learn = partial(_fit_mixtures, target, path[: max(windows)], length)
-                adapted = lax.cond(
-                    adapting & (index >= whitened), learn, lambda same: same, adapted
-                )
+                fitting = adapting & (index >= whitened)
+                adapted = lax.cond(fitting, learn, lambda same: same, adapted)
             return adapted, path, divergences
 
         path = jnp.zeros((max(*windows, self.draws), *start.shape))

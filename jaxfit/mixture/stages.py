@@ -154,10 +154,8 @@ class _BatchRun:
         names = {*variables.names, *plain.quantities}
         marginals = {name: Marginal(blank(len(QUANTILES), count), blank(count)) for name in names}
         r_hat, ess = blank(2, len(variables.free), count)
-        status, (divergences, sampler) = (
-            _first_status(specification, plain),
-            np.zeros((2, count), int),
-        )
+        divergences, sampler = np.zeros((2, count), int)
+        status = _first_status(specification, plain)
         statistics = Statistics(marginals, r_hat, ess, status, divergences, sampler, blank(count))
 
         names = {*(variables.names[index] for index in variables.free), *plain.quantities}
@@ -174,15 +172,14 @@ class _BatchRun:
         """Sample the curves numbered ``pending``, with more care for as long as they fail."""
         variables, sampling = self.specification.variables, self.specification.sampling
         options, shape = self.specification.job.options, (sampling.chains, sampling.draws)
-        for stage, (algorithm, transitions, components, resumes) in enumerate(
-            _STAGES[sampling.method]
-        ):
+        for number, stage in enumerate(_STAGES[sampling.method]):
+            algorithm, transitions, components, resumes = stage
             kernel = (
                 Variational(variables, *shape)
                 if algorithm == "SVI"
                 else Hamiltonian(variables, *shape, algorithm, components)
             )
-            seed = np.random.SeedSequence([options.seed, stage]).generate_state(2)
+            seed = np.random.SeedSequence([options.seed, number]).generate_state(2)
             common = seed, Transitions(*map(np.asarray, transitions))
             with progress_bar(options.progress and len(pending) > 0, len(pending)) as advance:
                 for rows in self._blocks(pending):
@@ -226,9 +223,8 @@ class _BatchRun:
         worse = np.fmin.reduce(old.statistics.ess[:, rows]) > np.fmin.reduce(new.statistics.ess)
         better = np.flatnonzero(np.isin(new.statistics.status, _SETTLED) | ~worse)
         rows = rows[better]
-        for held, fresh in zip(
-            *map(jax.tree.leaves, (old.statistics, new.statistics)), strict=True
-        ):
+        arrays = jax.tree.leaves(old.statistics), jax.tree.leaves(new.statistics)
+        for held, fresh in zip(*arrays, strict=True):
             held[..., rows] = fresh[..., better]
         for name in old.draws or ():
             old.draws[name][rows] = new.draws[name][better]  # type: ignore[index]
