@@ -145,7 +145,7 @@ def fit(
     tol
         The distance from the optimum at which to stop, in standard errors.
     max_iter
-        The most iterations from one start.
+        The most iterations from one start, in each round of any clipping.
     dtype
         The precision of the arithmetic.
     seed

@@ -7,6 +7,9 @@ safeguards cover one that pulls it so far that its own residual is no longer the
 - If deleting a single influential point would explain nearly all of the misfit, it goes alone.
 - A nonlinear model can leave the data altogether to reach a gross outlier. So its first fit is made
   without the most extreme point, which comes back unless it proves to be one.
+
+Any other point that is dropped stays out, unless ``readmit`` lets it back a few times. So the mask
+comes to rest, as it otherwise only shrinks.
 """
 
 from typing import NamedTuple
@@ -16,6 +19,7 @@ from jax import Array
 
 from jaxfit._backend.routines import numbers
 from jaxfit._backend.sums import add_up
+from jaxfit.parameters import Parameters
 from jaxfit.solver import levenberg_marquardt as lm
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.groups import Groups
@@ -26,10 +30,13 @@ from jaxfit.solver.problem import Problem, Settings
 from jaxfit.solver.scale import Readings, readings_of, robust_scale, rounding_scale
 from jaxfit.status import Status
 
+OF_THE_WORST = 0.5  # the share of the largest residual that a point must exceed, to go this round
 GROSS = 25.0  # standard deviations from the fit to the other points, which make a gross outlier
 INFLUENTIAL = 0.05  # the leverage below which a point cannot hide by pulling the fit
 DOMINANT = 4.0  # how many times the rest of chi2 one point must account for, to go alone
 ABOVE_ROUNDING = 100.0  # the factor by which a misfit must exceed its rounding error to be real
+SPARE_POINTS = 3  # beyond the parameters, that it takes to leave one out or to judge it as gross
+LEAST_ROOM = 1e-8  # for 1 − h, which is zero for a point that the fit passes through
 READMISSIONS = 3  # for each point, so that a mask that cycles comes to rest
 OVERCLIPPED = 1 / 4  # the share of a curve's points beyond which their loss is not to be trusted
 
@@ -87,7 +94,9 @@ def report(
 def most_extreme(points: Points, summary: Summary, parameters: int) -> Array:
     """``(N, C)``: each curve's point that is farthest from its mean, if the fit can spare one."""
     distance = jnp.abs(points.y - summary.mean) * points.weight
-    return (numbers(distance) == distance.argmax(0)) & (summary.n_points > parameters + 2)
+    return (numbers(distance) == distance.argmax(0)) & (
+        summary.n_points >= parameters + SPARE_POINTS
+    )
 
 
 def _first_mask(problem: Problem, summary: Summary) -> Mask:
@@ -104,10 +113,10 @@ class _Misfits(NamedTuple):
 
     size: Array  # (N, C): |residual|/sigma
     leverage: Array  # (N, C)
-    influence: Array  # (N, C): by how much chi2 would change if the point were dropped, or added
+    deletion_chi2: Array  # (N, C): the change in chi2 if the point were dropped, or added
     chi2: Array  # of the points that are kept
     dof: Array
-    unit: Array  # the size of one standard deviation: 1, or a robust scale
+    residual_scale: Array  # the size of one standard deviation: 1, or a robust scale
     least_variance: Array  # that the noise can have, given its rounding
 
 
@@ -121,22 +130,20 @@ def _revise(
 ) -> tuple[Mask, Array]:
     """The next mask, and which curves should start afresh, as an outlier had captured their fit."""
     setup, groups = problem.setup, problem.groups
-    out = (problem.points.weight > 0) & ~mask.keep
-    misfits = _measure(problem, task, state, mask.keep, readings)
-    threshold, gross = k * misfits.unit, jnp.maximum(GROSS, k) ** 2
+    out, pinned = (problem.points.weight > 0) & ~mask.keep, task.low == task.high
+    misfits = _measure(problem, task, state, mask.keep, pinned, readings)
+    threshold, gross = k * misfits.residual_scale, jnp.maximum(GROSS, k) ** 2
 
     drop, beyond = _beyond_threshold(misfits, mask.keep, threshold, groups)
-    masked = setup.robust_clip & jnp.isfinite(misfits.unit)  # by the scale that it inflates itself
-    culprit, alone = _single_culprit(misfits, mask.keep, beyond, masked, gross, groups)
+    # An outlier can stay below the threshold by inflating the scale that it is judged by.
+    suspect = beyond | (setup.robust_clip & jnp.isfinite(misfits.residual_scale))
+    culprit, alone = _single_culprit(misfits, mask.keep, beyond, suspect, gross, groups)
     drop = jnp.where(alone, culprit, drop)
 
     # The point that was left out of the first fit comes back before any other goes.
-    variance = jnp.maximum(misfits.chi2 / jnp.maximum(misfits.dof, 1), misfits.least_variance)
-    back = out & mask.provisional & ~(misfits.influence > gross * variance)
+    back = out & mask.provisional & ~_is_gross(misfits, gross)
     drop &= ~groups.anywhere(back.any(0))
-
-    needed = len({*setup.parameters.unshared} - {*setup.parameters.priors})
-    exhausted = (mask.keep & ~drop).sum(0) < max(needed, bool(setup.parameters.priors))
+    exhausted = (mask.keep & ~drop).sum(0) < _points_needed(setup.parameters, pinned)
     drop &= ~exhausted
 
     returns = mask.returns
@@ -144,8 +151,21 @@ def _revise(
         settled = ~groups.anywhere((drop | back).any(0))
         returning = out & settled & (misfits.size < threshold) & (returns < READMISSIONS)
         back, returns = back | returning, returns + returning
-    restart = (alone & groups.anywhere(drop.any(0))) | (mask.provisional & (state.status != 0))
+    restart = alone & groups.anywhere(drop.any(0))
+    restart |= mask.provisional & (state.status != Status.CONVERGED)
     return Mask((mask.keep & ~drop) | back, jnp.zeros_like(exhausted), returns, exhausted), restart
+
+
+def _is_gross(misfits: _Misfits, gross: Array) -> Array:
+    """Whether adding a point would raise chi2 by more than so many variances of the others."""
+    variance = jnp.maximum(misfits.chi2 / jnp.maximum(misfits.dof, 1), misfits.least_variance)
+    return misfits.deletion_chi2 > gross * variance
+
+
+def _points_needed(parameters: Parameters, pinned: Array) -> Array:
+    """One for each of a curve's own parameters that neither its bounds nor a prior settles."""
+    own = parameters.among([*{*parameters.unshared} - {*parameters.priors}])
+    return jnp.maximum((own & ~pinned).sum(0), bool(parameters.priors))
 
 
 def _beyond_threshold(
@@ -154,24 +174,33 @@ def _beyond_threshold(
     """The points at the threshold and beyond half of the worst, and which groups have any."""
     size = misfits.size
     worst = groups.largest(jnp.where(keep, size, 0).max(0))
-    return keep & (size >= threshold) & ((size > worst / 2) | (size == worst)), worst >= threshold
+    return keep & (size >= threshold) & (
+        (size > OF_THE_WORST * worst) | (size == worst)
+    ), worst >= threshold
 
 
 def _single_culprit(
-    misfits: _Misfits, keep: Array, beyond: Array, masked: Array, gross: Array, groups: Groups
+    misfits: _Misfits, keep: Array, beyond: Array, suspect: Array, gross: Array, groups: Groups
 ) -> tuple[Array, Array]:
     """Each group's most influential point, and whether it accounts for nearly all of chi2."""
-    candidates = jnp.where(keep & (misfits.leverage > INFLUENTIAL), misfits.influence, 0)
+    candidates = jnp.where(keep & (misfits.leverage > INFLUENTIAL), misfits.deletion_chi2, 0)
     largest, dof = groups.largest(candidates.max(0)), misfits.dof
     rest = jnp.maximum(misfits.chi2 - largest, 0)
     dominant = (largest > DOMINANT * rest) & (dof > 1)
-    is_gross = (largest > gross * jnp.maximum(rest / (dof - 1), misfits.least_variance)) & (dof > 3)
+    is_gross = (largest > gross * jnp.maximum(rest / (dof - 1), misfits.least_variance)) & (
+        dof > SPARE_POINTS
+    )
     culprit = (numbers(candidates) == candidates.argmax(0)) & (candidates == largest)
-    return culprit, (beyond & dominant) | ((beyond | masked) & is_gross)
+    return culprit, (beyond & dominant) | (suspect & is_gross)
 
 
 def _measure(
-    problem: Problem, task: lm.Task, state: lm.State, keep: Array, readings: Readings | None
+    problem: Problem,
+    task: lm.Task,
+    state: lm.State,
+    keep: Array,
+    pinned: Array,
+    readings: Readings | None,
 ) -> _Misfits:
     """With ``readings``, the unit is the residuals' robust scale."""
     groups, absolute = problem.groups, problem.setup.objective.absolute
@@ -190,14 +219,14 @@ def _measure(
         unit = jnp.maximum(unit, absolute)
 
     # Deleting a point of leverage h lowers chi2 by r²/(1 − h), and adding one raises it r²/(1 + h).
-    leverage = _leverage(problem, state)
-    influence = size**2 / jnp.where(keep, jnp.maximum(1 - leverage, 1e-8), 1 + leverage)
+    leverage = _leverage(problem, state, pinned)
+    deletion_chi2 = size**2 / jnp.where(keep, jnp.maximum(1 - leverage, LEAST_ROOM), 1 + leverage)
     chi2 = groups.total(jnp.where(keep, size**2, 0).sum(0))
-    return _Misfits(size, leverage, influence, chi2, task.dof, unit, least)
+    return _Misfits(size, leverage, deletion_chi2, chi2, task.dof, unit, least)
 
 
-def _leverage(problem: Problem, state: lm.State) -> Array:
+def _leverage(problem: Problem, state: lm.State, pinned: Array) -> Array:
     """h = j·(JᵀJ)⁻¹·jᵀ: the variance of the fit at each point, in units of the point's own."""
-    factors = eliminate(state.quadratic.system, problem.groups, jnp.zeros(state.params.shape, bool))
+    factors = eliminate(state.quadratic.system, problem.groups, pinned)
     along = factors.project(problem.rows(state.params)[:, :-1])
     return add_up(along**2, axis=1)

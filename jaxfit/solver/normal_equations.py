@@ -1,7 +1,7 @@
 """The normal equations JᵀJ·step = Jᵀr: forming them from the points, and solving them.
 
 J is the ``(N, P)`` Jacobian of the weighted model and r holds the weighted residuals, so that the
-step minimises |r − J·step|². J itself is never stored: each point adds its row's products to
+step minimises |r − J·step|². A CPU need not store J: each point adds its row's products to
 [J r]ᵀ[J r], which holds JᵀJ, Jᵀr and the cost rᵀr together. ``linalg`` has the QR factor that takes
 their place where they are ill-conditioned, and the elimination for many or shared parameters.
 """
@@ -21,6 +21,7 @@ from jaxfit.solver.points import Points
 
 # Beyond this many parameters, code that is written out entry by entry compiles too slowly.
 WIDE = 8
+RANK_TOLERANCE = 500  # rounding errors, within which a pivot counts as zero
 
 
 class NormalEquations(NamedTuple):
@@ -51,7 +52,7 @@ class NormalEquations(NamedTuple):
 
     def resolution(self) -> float:
         """The share of a column's squared norm below which what is left of it is rounding."""
-        return 500 * float(jnp.finfo(self.matrix.dtype).eps)
+        return RANK_TOLERANCE * float(jnp.finfo(self.matrix.dtype).eps)
 
 
 def sum_products(
@@ -113,14 +114,14 @@ def on_diagonal(values: Array, size: int) -> Array:
 
 
 class Cholesky(NamedTuple):
-    """JᵀJ + damping = Uᵀ·diag(1/pivots)·U, with ``shares`` above the unit diagonal of U.
+    """JᵀJ + damping = Uᵀ·D·U, with the pivots in D and the multipliers above U's unit diagonal.
 
     This is ``linalg.eliminate`` for a few parameters, with every loop written out. As straight-line
     arithmetic on whole lanes it is fifteen times as fast, but its compile time grows with P³.
     """
 
-    shares: dict[tuple[int, int], Array]
-    pivots: list[Array]  # inverted; zero for a direction that is held or singular
+    multipliers: dict[tuple[int, int], Array]
+    inverse_pivots: list[Array]  # zero for a direction that is held or singular
     step: Array
 
     @classmethod
@@ -135,28 +136,28 @@ class Cholesky(NamedTuple):
                 left[i, size] -= sum(matrix[i, j] * shift[j] for j in range(size))
             if damping is not None:
                 left[i, i] += damping[i]
-        shares, pivots = {}, []
+        multipliers, inverse_pivots = {}, []
         for k in range(size):
-            pivots.append(jnp.where(left[k, k] > floor[k], 1 / left[k, k], 0))
+            inverse_pivots.append(jnp.where(left[k, k] > floor[k], 1 / left[k, k], 0))
             for j in range(k + 1, size + 1):
-                shares[k, j] = left[k, j] * pivots[k]
+                multipliers[k, j] = left[k, j] * inverse_pivots[k]
                 for i in range(k + 1, min(j + 1, size)):
-                    left[i, j] -= left[k, i] * shares[k, j]
-        step = _back_substitute(shares, [shares.pop((k, size)) for k in range(size)])
-        return cls(shares, pivots, step if shift is None else step + shift)
+                    left[i, j] -= left[k, i] * multipliers[k, j]
+        step = _back_substitute(multipliers, [multipliers.pop((k, size)) for k in range(size)])
+        return cls(multipliers, inverse_pivots, step if shift is None else step + shift)
 
     def apply(self, vector: Array, groups: Groups) -> Array:
         """The inverse times a vector, by forward and back substitution."""
         along: list[Array] = []
         for k in range(len(vector)):
-            along.append(vector[k] - sum(self.shares[i, k] * along[i] for i in range(k)))
+            along.append(vector[k] - sum(self.multipliers[i, k] * along[i] for i in range(k)))
         return _back_substitute(
-            self.shares, [a * p for a, p in zip(along, self.pivots, strict=True)]
+            self.multipliers, [a * p for a, p in zip(along, self.inverse_pivots, strict=True)]
         )
 
 
-def _back_substitute(shares: dict, values: list[Array]) -> Array:
+def _back_substitute(multipliers: dict, values: list[Array]) -> Array:
     for k in reversed(range(len(values))):
         for j in range(k + 1, len(values)):
-            values[k] = values[k] - shares[k, j] * values[j]
+            values[k] = values[k] - multipliers[k, j] * values[j]
     return stack(values)

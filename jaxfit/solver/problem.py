@@ -1,8 +1,8 @@
 """A model, an objective and a chunk's points, as one function of the free parameters.
 
 ``Problem.evaluate`` is the pass over the points that each step of the solver makes. It gives the
-cost, and the linearised problem min |r − J·step|², in which r holds the weighted residuals and J
-their derivatives by automatic differentiation.
+cost, and the linearised problem min |r − J·step|². For least squares rᵢ = (yᵢ − f(xᵢ, θ))/σᵢ, and
+Jᵢⱼ = (∂f(xᵢ, θ)/∂θⱼ)/σᵢ by automatic differentiation.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -92,8 +92,8 @@ class Problem:
 
     def evaluate(self, params: Array) -> QuadraticModel:
         """The cost and its quadratic model, in one pass over the points."""
-        values, stretch = self.coordinates.outward(params)
-        stretch = _with_residual(stretch)
+        values, dtheta_du = self.coordinates.outward(params)
+        dtheta_du = _with_residual(dtheta_du)
         linearize = partial(self._linearize, values)
         if self.setup.qr or len(params) > WIDE:
             cost, probe, system = self._include_tiles(linearize)
@@ -111,7 +111,7 @@ class Problem:
             rows = self._penalty_rows(values)
             cost, system = cost + add_up(rows[:, -1] ** 2), system.including(rows)
         # By the chain rule, J in the solver's coordinates has each column times dθ/du.
-        factor = stretch if self.setup.qr else stretch * stretch[:, None]
+        factor = dtheta_du if self.setup.qr else dtheta_du * dtheta_du[:, None]
         sound = self.setup.trusted or self.setup.qr
         patched = jnp.zeros(cost.shape, bool) if sound else ~jnp.isfinite(probe)
         return QuadraticModel(cost, type(system)(system.matrix * factor), patched)
@@ -122,13 +122,13 @@ class Problem:
 
     def rows(self, params: Array) -> Array:
         """[J r] for each point's first output, ``(N, P + 1, C)``."""
-        values, stretch = self.coordinates.outward(params)
-        return _stack(self._linearize(values, self.points)[1][:1]) * _with_residual(stretch)
+        values, dtheta_du = self.coordinates.outward(params)
+        return _stack(self._linearize(values, self.points)[1][:1]) * _with_residual(dtheta_du)
 
     def penalty_rows(self, params: Array) -> Array:
         """[J r] for the priors and any constraint, ``(terms, P + 1, C)``."""
-        values, stretch = self.coordinates.outward(params)
-        return self._penalty_rows(values) * _with_residual(stretch)
+        values, dtheta_du = self.coordinates.outward(params)
+        return self._penalty_rows(values) * _with_residual(dtheta_du)
 
     def _penalty_rows(self, values: Array) -> Array:
         parameters = self.setup.parameters
@@ -232,8 +232,8 @@ def _stack(rows: list) -> Array:
     return jnp.concatenate(parts)
 
 
-def _with_residual(stretch: Array) -> Array:
-    return once(jnp.concatenate([stretch, jnp.ones_like(stretch[:1])]))
+def _with_residual(dtheta_du: Array) -> Array:
+    return once(jnp.concatenate([dtheta_du, jnp.ones_like(dtheta_du[:1])]))
 
 
 # Three ways to the derivatives of a point's outputs by the free parameters. Each gives, for each
