@@ -32,8 +32,9 @@ class Status(IntEnum):
     TOO_FEW_POINTS = 6
     """There are fewer usable points than parameters to fit."""
     BAD_DATA = 7
-    NO_CONTROL = 8
     """A value cannot be fitted, such as an infinite y or a sigma of zero."""
+    NO_CONTROL = 8
+    """The curve is to be normalised, and its plate has no usable control."""
 
 
 class FitWarning(UserWarning):

@@ -19,6 +19,7 @@ from jaxfit.batch.periodogram import (
 from jaxfit.data.arrays import offsets_of
 from jaxfit.data.curves import Curves
 from jaxfit.models.series import harmonics_of
+from jaxfit.noise.base import Noise
 from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
 
@@ -50,7 +51,7 @@ def find_periods(job: Job) -> tuple[Job, Found]:
 
     def work(rows: np.ndarray) -> None:
         with np.errstate(all="ignore"):
-            series = _series(job.curves.take(rows))
+            series = _series(job.noise, job.curves.take(rows))
             group = np.unique(labels[rows], return_inverse=True)[1]
             needed = 2 * OVERSAMPLE * series.span * (1 / low[rows] - 1 / high[rows])
             wide = np.bincount(group, needed > MOST_FREQUENCIES)[group] > 0
@@ -103,7 +104,7 @@ def judged(job: Job, found: Found, solution: Solution) -> tuple[Solution, dict[s
 def searched_power(job: Job, row: int) -> tuple[np.ndarray, np.ndarray]:
     """The frequencies within a curve's bounds, and the power of its bands that the search saw."""
     index, labels = job.names.index("period"), _labels(job)
-    series = _series(job.curves.take(np.flatnonzero(labels == labels[row])))
+    series = _series(job.noise, job.curves.take(np.flatnonzero(labels == labels[row])))
     series = series.take(np.flatnonzero(series.lengths))
     with np.errstate(all="ignore"):
         low, high = 1 / job.high[index, row], 1 / job.low[index, row]
@@ -127,20 +128,17 @@ def _labels(job: Job) -> np.ndarray:
 
 
 def _knows_errors(job: Job) -> bool:
-    return job.noise.absolute and bool({"sigma", "y_cov"} & job.curves.columns.keys())
+    noise = job.noise
+    return noise.absolute and noise.setting == "sigma" and noise.rough_sigma(job.curves) is not None
 
 
-def _series(curves: Curves) -> Series:
-    """The measurements, as shares of any trials, and without any that are only limits."""
+def _series(noise: Noise, curves: Curves) -> Series:
+    """The measurements, in the units of the mean, and without any that are only limits."""
     given = curves.flat()
-    columns = {"x": given["x"], "y": given["y"], "where": curves.present()}
-    if "trials" in given:
-        columns |= {"y": given["y"] / given["trials"], "sigma": given["trials"] ** -0.5}
-    if "y_cov" in given:
-        columns["sigma"] = np.sqrt(np.diagonal(curves.columns["y_cov"], 0, 1, 2)).ravel()
-    for name in given.keys() & {"upper_limit", "lower_limit"}:
-        columns["where"] &= given[name] == 0
-    columns |= {name: given[name] for name in given.keys() & {"sigma"}}
+    columns = {"x": given["x"], "y": given["y"] / noise.exposure(given)}
+    columns["where"] = curves.present() & noise.measured(given)
+    if (sigma := noise.rough_sigma(curves)) is not None:
+        columns["sigma"] = sigma
     return Series.read(Curves(columns, (len(curves),), curves.offsets))[0]
 
 

@@ -186,6 +186,10 @@ class Noise(Objective):
             return np.square(np.asarray(columns["sigma"]), dtype=float).ravel()
         return np.ones(columns["y"].size)
 
+    def rough_sigma(self, curves: Curves) -> np.ndarray | None:
+        """Flat: errors of the mean's measurements that serve before any fit, if there are any."""
+        return np.asarray(curves.columns["sigma"]).ravel() if "sigma" in curves.columns else None
+
     def widened(self, mean: np.ndarray, first: np.ndarray, second: np.ndarray, side: int) -> Any:
         """The limit on this ``side`` of the mean, given those that two sources of error set."""
         return mean + side * np.hypot(first - mean, second - mean)

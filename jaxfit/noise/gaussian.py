@@ -120,6 +120,9 @@ class Correlated(Gaussian):
     def settings_of(self, curves: Curves) -> np.ndarray:
         return np.diagonal(np.asarray(curves.columns["y_cov"]), axis1=1, axis2=2).ravel()
 
+    def rough_sigma(self, curves: Curves) -> np.ndarray:
+        return np.sqrt(self.settings_of(curves))
+
     def _log_determinant(self, sample: Sample) -> np.ndarray:
         return sample.pooled(np.linalg.slogdet(_covariance_of_used(sample))[1])
 

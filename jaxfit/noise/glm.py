@@ -338,6 +338,9 @@ class Binomial(Family):
     def settings_of(self, curves: Curves) -> np.ndarray:
         return np.ones(curves.columns["y"].size) * self.exposure(curves.flat())
 
+    def rough_sigma(self, curves: Curves) -> np.ndarray:
+        return self.settings_of(curves) ** -0.5
+
     def log_likelihood(self, sample: Sample) -> np.ndarray:
         y, trials = sample.columns["y"], self.settings_of(sample.curves)
         ways = _saturated(y) + _saturated(trials - y) - _saturated(trials)

@@ -91,8 +91,8 @@ def conclude(
 
     side, flat = _side_of_kink(task, state)
     curvature = invert(side, groups, pinned, fitted)
-    own = objective.covariance(problem, state.params, curvature.factors)
-    cov, dispersion = own or (curvature.inverse * once(dispersion), dispersion)
+    sandwich = objective.covariance(problem, state.params, curvature.factors)
+    cov, dispersion = sandwich or (curvature.inverse * once(dispersion), dispersion)
     unbounded = curvature.unbounded
     if (one_sided := objective.one_sided(problem.points)) is not None:
         unbounded |= separated(problem, state, one_sided, at_low | at_high, task.tol)

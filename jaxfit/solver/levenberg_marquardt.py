@@ -8,7 +8,8 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
 
 1. Evaluate F, JᵀJ and Jᵀr at the trial point.
 2. Accept or refuse it by the ratio of the actual to the predicted reduction, and resize the trust
-   region to match (``_assess_trial``).
+   region to match (``_assess_trial``). A trial that has climbed the side of a curved valley first
+   gets a short step back down: the second-order correction of ``valleys``.
 3. Solve for the Gauss-Newton step. Its predicted reduction is the *decrement*: the squared distance
    to the minimum, in standard errors times the noise's variance (``_gauss_newton``).
 4. Stop if that distance is negligible, or if steps achieve nothing (``_stopping_status``).
@@ -17,7 +18,7 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
 and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
-also copes with endless ``valleys`` and, if it stalls, with ``kinks``. A first reading can skip
+also copes with valleys that have no end and, if it stalls, with ``kinks``. A first reading can skip
 ``bundle``, ``cuts`` and ``valley``, which are None in the fast pass.
 
 Arrays are ``(C,)`` unless they say otherwise. ``once`` changes no value: it tells the compiler to

@@ -15,6 +15,7 @@ from jaxfit._backend.routines import numbers, once
 from jaxfit._backend.sums import add_up
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.normal_equations import (
+    RANK_TOLERANCE,
     WIDE,
     Cholesky,
     NormalEquations,
@@ -47,7 +48,7 @@ class QRFactor(NamedTuple):
 
     def resolution(self) -> float:
         """The share of a column's squared norm below which what is left of it is rounding."""
-        return (500 * float(jnp.finfo(self.matrix.dtype).eps)) ** 2
+        return (RANK_TOLERANCE * float(jnp.finfo(self.matrix.dtype).eps)) ** 2
 
     def including(self, rows: Array) -> "QRFactor":
         """The factor once further ``(K, P + 1, C)`` rows are added."""
