@@ -19,6 +19,7 @@ BESIDES = (  # what is public, though not at the top of the package
     "inference.diagnostics.Diagnostics",
     "inference.compare.Comparison",
     "inference.inverse.Inverse",
+    "api.periodogram.Periodogram",
     "plot.report.Report",
 )
 WIDTH = 100

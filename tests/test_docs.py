@@ -9,6 +9,8 @@ import matplotlib
 import pytest
 from matplotlib import pyplot
 
+from docs import reference
+
 ROOT = Path(__file__).parents[1]
 PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MODULES = [path for path in sorted(ROOT.glob("jaxfit/**/*.py")) if b">>>" in path.read_bytes()]
@@ -58,3 +60,19 @@ def test_relative_links_resolve(name):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert read(reference.PAGE) == reference.page(), "run: make reference"
+
+
+def test_every_public_keyword_and_member_is_typed_and_described():
+    items = reference.public()
+    items += [member for item in items if item.is_class for member in reference.members(item)]
+    assert not [item.path for item in items if not item.docstring]
+    for function in (item for item in items if item.is_function):
+        listed = {name for names in reference.described(function) for name in names.split(", ")}
+        arguments = reference.arguments(function)
+        assert {name.strip("*") for name in listed} == {a.name for a in arguments}, function.path
+        assert all(argument.annotation for argument in arguments), function.path
+        assert "options" not in {argument.name for argument in arguments}, function.path
