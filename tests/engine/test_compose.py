@@ -83,7 +83,7 @@ def test_a_part_is_read_afresh_and_in_double_precision():
 
 
 def test_a_formula_with_a_built_ins_name_in_it_is_a_formula():
-    assert lookup("line * x + hill").names == ("line", "hill")
+    assert lookup("line * x + hill * x^2").names == ("line", "hill")
     assert lookup("top / (1 + dose^hill)", ["dose"]).names == ("top", "hill")
 
 

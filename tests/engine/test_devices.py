@@ -154,7 +154,7 @@ def test_a_float32_model_never_gets_tf32():
         result = jaxfit.fit(lambda x, a: a * x @ mixing, x, y, sigma, dtype="float32")
     (product,) = [
         eqn
-        for eqn in result.source.for_length(20)[0].jaxpr.eqns
+        for eqn in result._fits.source.for_length(20)[0].jaxpr.eqns
         if eqn.primitive.name == "dot_general"
     ]
     assert product.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
