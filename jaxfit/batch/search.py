@@ -167,7 +167,7 @@ class _Record:
         confirmed = hits >= max(2, 2 * dimensions - 4) + 2 * rivals + np.where(noise, 0, dimensions)
         # A weak signal leaves room for many minima, and so does a fit that misses part of it.
         strong = best.cost[which] < _UNEXPLAINED * best.flat_cost[which]
-        usual = 2 ** min(dimensions + 1 + self.structure.periodic, 10)
+        usual = 2 ** min(dimensions + 1 + self.structure.elusive, 10)
         stale = made - (excess < 1).argmax(0) > _PATIENCE * dimensions
         enough = made >= usual
         settled = (confirmed & (strong | enough)) | (noise & (stale | enough))
@@ -208,7 +208,7 @@ class _Record:
             return within_errors(cost, dof) & ~(trend >= _TREND)
         # A fast wave looks like noise from one point to the next.
         explains = cost < self.best.flat_cost[which] / 2
-        return (trend < _TREND) & (explains | (not self.structure.periodic))
+        return (trend < _TREND) & (explains | (not self.structure.elusive))
 
 
 def within_errors(chi2: np.ndarray, dof: np.ndarray) -> np.ndarray:
@@ -232,20 +232,15 @@ def _factors(structure: Structure, scales: np.ndarray, number: int) -> np.ndarra
         return factors
     turn = number - 4 if number < 8 else number // 4 * 2 + number % 2
     nonlinear, parts = structure.nonlinear, structure.parts
-    whole = [
-        (part, None, 1.0) for part in parts if any({*part}.isdisjoint(other) for other in parts)
-    ]
-    single = [
-        (max((part for part in parts if index in part), key=len, default=()), index, factor)
-        for factor in (_LEAP, 1 / _LEAP)
-        for index in nonlinear
-        if scales[index]
-    ] or [((index,), None, 1.0) for index in nonlinear]
-    moves = whole if whole and turn % 4 < 3 else single
-    place = turn if not whole else turn - turn // 4 if moves is whole else turn // 4
-    redrawn, moved, factor = moves[place % len(moves)]
+    apart = [part for part in parts if any({*part}.isdisjoint(other) for other in parts)]
+    leaps = [(i, factor) for factor in (_LEAP, 1 / _LEAP) for i in nonlinear if scales[i]]
     factors[list(nonlinear)] = 1
-    factors[list(redrawn)] = np.nan
-    if moved is not None:
-        factors[moved] = factor
+    if apart and (turn % 4 < 3 or not leaps):
+        factors[list(apart[(turn - turn // 4) % len(apart)])] = np.nan
+    elif leaps:
+        index, factor = leaps[(turn // 4 if apart else turn) % len(leaps)]
+        factors[[i for part in parts if index in part for i in part]] = np.nan
+        factors[index] = factor
+    elif nonlinear:
+        factors[nonlinear[turn % len(nonlinear)]] = np.nan
     return factors

@@ -38,6 +38,7 @@ from jaxfit.status import Status
 _CROWD = 256  # curves in a group, among which some will always be slow
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
 _DECISIVE = 16.0  # the gain, in variances, for which a search overrules a user's own hint
+_SCATTERED = 64  # starts for a fit with a link that is worse than a constant
 _FAILED = Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED
 _LANES = 2**14  # fits from further starts that are run at a time
 
@@ -84,6 +85,9 @@ def _minimize(job: Job, progress: Callable[[int], Any] | None) -> tuple[Outcome,
     if starts.hinted.any():
         rows = with_their_groups(job, starts.hinted & ~_is_tight(job, solution))
         lost[rows] = _search_further(job, best, start, rows, job.start[:, rows])
+    if job.missing and job.noise.saturates:  # even a linear model can then have many minima
+        lost |= solution.chi2 > solution.flat_cost
+        _try_scattered(job, best, start, with_their_groups(job, lost), _SCATTERED)
     if (count := job.options.starts or 1) > 1 and not job.setup.linear:
         _try_more_starts(job, best, start, count)
 
@@ -139,7 +143,13 @@ def _try_more_starts(job: Job, best: Outcome, start: np.ndarray, count: int) -> 
         given = np.where(job.parameters.mask(job.parameters.free_in_model), np.nan, start)
         _search_further(job, best, start, everyone, given, count)
     if not is_exact(job):  # this cost can have minima that least squares has not
-        _try(job, best, scattered_starts(job, start, best.solution, count - 1), everyone)
+        _try_scattered(job, best, start, everyone, count - 1)
+
+
+def _try_scattered(job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, count: int) -> None:
+    if len(rows):
+        so_far = best.take(rows).solution
+        _try(job, best, scattered_starts(job.take(rows), start[:, rows], so_far, count), rows)
 
 
 def _fast_iterations(job: Job) -> int:

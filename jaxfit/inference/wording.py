@@ -181,6 +181,8 @@ def _undetermined(single: Fits) -> str:
         or (name in model.logarithmic and single.at_bound[name])
     ]
     loose = infinite or scales or vague
+    if not loose and single.job.missing and single.chi2 > single.solution.flat_cost[0] / 2:
+        return "misses most of the signal, and the search found no better fit: give p0 or bounds"
     return f"does not determine {', '.join(loose) or 'all of its parameters'}"
 
 

@@ -126,6 +126,11 @@ class Noise(Objective):
         """The ends of the ``domain`` at which an optimum can lie."""
         return ()
 
+    @property
+    def saturates(self) -> bool:
+        """Whether a point's cost levels off as the model falls, so that a fit can abandon it."""
+        return False
+
     # The mean.
 
     @property

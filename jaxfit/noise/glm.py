@@ -133,6 +133,10 @@ class LinkedGaussian(Linked, Gaussian):
 
     family, canonical_link, has_dispersion = "gaussian", "identity", True
 
+    @property
+    def saturates(self) -> bool:
+        return not self.predictor_is_mean
+
     def terms(self, outputs: Sequence[Array], point: Points) -> Terms:
         eta = outputs[0] + point.extra.get("offset", 0)
         mean, slope = jax.jvp(LINKS[self.link].mean, (eta,), (jnp.ones_like(eta),))

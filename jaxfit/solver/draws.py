@@ -377,14 +377,15 @@ class Draw:
         """A pure number, a length, rate or place in x, a size or slope of y, or near the best."""
         for index in sorted(node.parameters - self.values.keys()):
             (low, *_), (high, *_) = self.curve.ends
-            span, y, kind = _number(high - low), self.curve.y_size, 8 * next(self.uniform)
+            span, y, kind = _number(high - low), self.curve.y_size, 9 * next(self.uniform)
             value: Any = 1.0
-            for k, size in enumerate([span / 4, 4 / span, 4 / span, y, y / span], start=2):
+            for k, size in enumerate([span / 4, 4 / span, 4 / span, y, y, y / span], start=2):
                 value = jnp.where(kind > k, size, value)
             best, spread = self.limits.best[index], self._spread()
             value = self._signed(Goal(value=value * spread))
-            value = jnp.where(kind > 7, _number(low) + span * (kind - 7), value)
+            value = jnp.where(kind > 8, _number(low) + span * (kind - 8), value)
             nearby = jnp.isfinite(best) & (next(self.uniform) < 0.5)
+            self.scales[index] = True
             self._assign(index, jnp.where(nearby, best * spread, value))
 
     def _assign(self, index: int, value: Any) -> None:

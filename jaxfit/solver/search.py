@@ -34,11 +34,11 @@ REVERSED = 0.2  # the handicap of a negative scale, in variances, so that it nev
 
 _DRAWS = 8  # in an attempt, for each nonlinear parameter
 _MOST_DRAWS = 64
-_PERIODIC = 3  # times as many draws for a frequency, whose minima are narrow
+_ELUSIVE = 3  # times as many draws, where few of them can be good
 _ITERATIONS = 20
 _MORE_DRAWS, _MORE_ITERATIONS = 4, 16  # the attempts after which each is doubled
 _TOLERANCE = 0.03  # standard errors: enough to tell one minimum from another
-_SPIKE = 4.0  # times the mean distance of a point from the median of it and its neighbours
+_SPIKE = 6.0  # times the mean distance of a point from the median of it and its neighbours
 _MARGIN = 0.02  # of the way from the edge of a family's domain to the data's mean
 
 
@@ -196,13 +196,18 @@ def _projected(system: Any, free: Array) -> NormalEquations:
 
 
 def _suspects(points: Points, summary: Summary, parameters: int) -> Array:
-    """The most extreme point, and those that stand far from both of their neighbours."""
+    """The most extreme point, and those that are far from the median of five around them."""
     y, counted = points.y, points.weight > 0
-    before = jnp.concatenate([y[:1], jnp.where(counted[:-1], y[:-1], y[1:])])
-    after = jnp.concatenate([jnp.where(counted[1:], y[1:], y[:-1]), y[-1:]])
-    median = jnp.clip(y, jnp.minimum(before, after), jnp.maximum(before, after))
-    distance = once(jnp.abs(y - median) * points.weight)
-    spikes = distance > _SPIKE * distance.sum(0) / summary.n_points
+    shifted = jnp.pad(jnp.where(counted, y, jnp.nan), ((2, 2), (0, 0)), constant_values=jnp.nan)
+    rows = [shifted[begin : begin + len(y)] for begin in (0, 1, 3, 4)]
+    # A neighbour that is missing is replaced by the one on the other side.
+    a, b, c, d = (jnp.where(jnp.isnan(p), q, p) for p, q in zip(rows, rows[::-1], strict=True))
+    first, second = jnp.fmax(jnp.fmin(a, b), jnp.fmin(c, d)), jnp.fmin(jnp.fmax(a, b), jnp.fmax(c, d))
+    median = jnp.clip(y, jnp.fmin(first, second), jnp.fmax(first, second))
+    distance = once(jnp.nan_to_num(jnp.abs(y - median)) * points.weight)
+    spikes = jnp.zeros_like(counted)
+    for _ in range(2):  # the largest would hide the others
+        spikes = distance > _SPIKE * jnp.where(spikes, 0, distance).sum(0) / summary.n_points
     spikes &= summary.n_points > 2 * parameters + 2
     return spikes | clipping.most_extreme(points, summary, parameters)
 
@@ -218,7 +223,7 @@ class Effort(NamedTuple):
     def of(cls, structure: Structure, seed: int, made: int = 0) -> "Effort":
         """It grows with the attempts that were ``made``, as the curve proves to be hard."""
         draws = min(_DRAWS * len(structure.nonlinear), _MOST_DRAWS)
-        draws *= (_PERIODIC if structure.periodic else 1) * (1 + (made >= _MORE_DRAWS))
+        draws *= (_ELUSIVE if structure.elusive else 1) * (1 + (made >= _MORE_DRAWS))
         offset = np.random.SeedSequence(seed).generate_state(1)[0]
         return cls(
             np.int32(draws), np.int32(_ITERATIONS * (1 + (made >= _MORE_ITERATIONS))), offset

@@ -19,7 +19,7 @@ class Structure(NamedTuple):
     linear: Numbers  # the aₖ
     nonlinear: Numbers  # θ
     parts: tuple[Numbers, ...] = ()  # the θ of each fₖ, unless they are among another's
-    periodic: bool = False  # whether some θ is inside a sine
+    elusive: bool = False  # some θ is a frequency, or is used where the formula cannot be read
     alike: tuple[tuple[Numbers, ...], ...] = ()  # sets of terms that could change places
 
 
@@ -42,14 +42,20 @@ def structure_of(function: Any, parameters: Parameters) -> Structure:
         return Structure(linear, ())
     root = expression_of(function, parameters.n_model)
     parts = {tuple(sorted(piece.parameters & nonlinear)) for piece in pieces(root, linear)}
-    waves = (node for node in root.walk() if node.operation == "wave" and node.predictors)
+    hard = (node for node in root.walk() if node.operation in ("wave", "opaque") and node.predictors)
     return Structure(
         linear,
         tuple(sorted(nonlinear)),
         tuple(sorted(part for part in parts if not any({*part} < {*other} for other in parts))),
-        any(wave.parameters & nonlinear for wave in waves),
+        any(_hides(node) & nonlinear for node in hard),
         tuple(_alike(root, free, nonlinear)),
     )
+
+
+def _hides(node: Expression) -> set[int]:
+    """A wave's parameters, or those that are handed straight to an operation such as a loop."""
+    wave = node.operation == "wave"
+    return {i for each in node.operands if wave or not each.predictors for i in each.parameters}
 
 
 def pieces(root: Expression, linear: Numbers) -> list[Expression]:
