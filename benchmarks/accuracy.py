@@ -1,13 +1,17 @@
-"""Digits on NIST's problems, costs on real catalogs, and how well each model guesses."""
+"""Digits on NIST's problems, costs on real catalogs, and how well fits with no starts do.
 
+``python -m benchmarks.accuracy [PART ...]`` runs some of the parts that ``PARTS`` names.
+"""
+
+import sys
 import warnings
 
 import numpy as np
 
 import jaxfit
-from benchmarks import catalogs, nist, simulated
+from benchmarks import catalogs, formulas, nist, simulated
 from benchmarks.timing import heading, row
-from jaxfit import models
+from jaxfit import Status, models
 
 
 def stacked(by_name):
@@ -48,11 +52,44 @@ def real():
         row(read.__name__, *(f"{share:.2%}" for share in shares))
 
 
-def guesses(curves=10_000):
+def unstarted():
+    problems = {p.stem: nist.nonlinear(p) for p in catalogs.FOLDER.glob("nist_nonlinear/*.dat")}
+    fits = {name: jaxfit.fit(p.model, p.x, p.y) for name, p in sorted(problems.items())}
+    missed = [name for name, fit in fits.items() if not nist.reaches(fit.chi2, problems[name])]
+    heading("NIST with no starts", "At the certified cost", "ok", "Missed")
+    ok = sum(fit.ok for fit in fits.values())
+    row(f"{len(fits) - len(missed)} of {len(fits)}", ok, ", ".join(missed))
+
+
+def events():
+    columns = "Within 1", "ok and over 4 above", "Most above", "Stopped short"
+    heading("Above the reference, in chi2", "Catalog", *columns)
+    for read in catalogs.plateaus, catalogs.lenses:
+        catalog = read()
+        excess = catalog.excess(result := catalog.fit())
+        short = np.isin(result.status, (Status.STALLED, Status.MAX_ITERATIONS))
+        shares = [f"{np.mean(each):.1%}" for each in (excess < 1, result.ok & (excess > 4), short)]
+        row(read.__name__, *shares[:2], f"{excess.max():.1f}", shares[2])
+
+
+def written(table, curves=200):
+    """Each formula with no starts, against SciPy's fit from the true values."""
+    heading(f"{curves} curves of each formula", "Formula", "As low", "ok, but not as low")
+    shares = []
+    for name, formula in table.items():
+        y, truth = formula.simulate(curves, seed=1)
+        result = jaxfit.fit(formula.function(), formula.x, y)
+        good = formulas.as_good(result.chi2, formula.scipy_loop(y, truth), result.dof)
+        shares.append([good.mean(), (result.ok & ~good).mean()])
+        row(name, *(f"{share:.1%}" for share in shares[-1]))
+    row(f"All {len(table)}", *(f"{share:.2%}" for share in np.mean(shares, 0)))
+
+
+def built_in(curves=10_000):
     columns = "As low as from the truth", "ok", "68% cover", "95% cover"
     heading(f"{curves:,} curves of each model, with no starts", "Model", *columns)
     for name in simulated.SHAPES:
-        x, y, sigma, truth = simulated.simulate(name, curves, noise=0.003, seed=1)
+        x, y, sigma, truth = simulated.simulate(name, curves, noise=0.02, seed=1)
         result = jaxfit.fit(models.lookup(name), x, y, sigma)
         lowest = jaxfit.fit(models.lookup(name), x, y, sigma, p0=truth.T).chi2
         pull = (abs(stacked(result.params) - truth) / stacked(result.stderr))[result.ok]
@@ -60,9 +97,15 @@ def guesses(curves=10_000):
         row(name, *(f"{np.mean(share):.1%}" for share in shares))
 
 
+PARTS = {
+    "built-in": built_in,
+    "practice": lambda: written(formulas.PRACTICE),
+    "held-out": lambda: written(formulas.HELD_OUT),
+}
+if catalogs.FOLDER.is_dir():
+    PARTS |= {"certified": certified, "unstarted": unstarted, "real": real, "events": events}
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jaxfit.FitWarning)
-    guesses()
-    if catalogs.FOLDER.is_dir():
-        certified()
-        real()
+    for part in sys.argv[1:] or PARTS:
+        PARTS[part]()

@@ -71,6 +71,42 @@ def screen(folder=FOLDER):
     return Catalog("hill", {"bounds": bounds}, *data, scipy_one)
 
 
+class Events(NamedTuple):
+    """Light curves, with a chi2 for each that the fit should come near."""
+
+    model: str
+    options: dict
+    columns: list
+    reference: np.ndarray
+
+    fit = Catalog.fit
+
+    def excess(self, result):
+        """chi2 above the reference, in units of that per degree of freedom where it is above 1."""
+        return (result.chi2 - self.reference) / np.maximum(self.reference / result.dof, 1)
+
+
+def plateaus(folder=FOLDER):
+    """The supernovae of 12 points or more, with the lowest known chi2 of Villar's model."""
+    names = ["mjd", "flux", "flux_err"]
+    best = pd.read_csv(folder / "ztf_snia_villar_best.csv")
+    table = pd.read_csv(folder / "ztf_snia.csv").merge(best)
+    _, (*columns, chi2) = _curves(table, ["object", "band"], [*names, "best_chi2"])
+    bounds = {"rise": (0.2, 50), "fall": (1, 300), "plateau": (1, 150)}
+    options = {"bounds": bounds, "fixed": {"baseline": 0}}
+    return Events("villar", options, columns, np.array([values[0] for values in chi2]))
+
+
+def lenses(folder=FOLDER):
+    """OGLE's alerts in flux, with the chi2 at its published parameters."""
+    table = pd.read_parquet(folder / "ogle.parquet").astype({"mag": float})
+    table["flux"] = 10 ** (-0.4 * (table.mag - 18))
+    table["error"] = 0.4 * np.log(10) * table.flux * table.mag_err
+    keys, columns = _curves(table, ["event"], ["hjd", "flux", "error"])
+    published = keys.merge(pd.read_csv(folder / "ogle_published.csv"), how="left")
+    return Events("microlens", {}, columns, published.chi2_published.to_numpy())
+
+
 def rr_lyrae(folder=FOLDER):
     """Times, magnitudes and errors for each star and band, and its published period."""
     table = pd.read_parquet(folder / "rrlyrae.parquet").query("mag < 90")

@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     errors: np.ndarray
     model: object = None
     starts: np.ndarray = None
+    cost: float = None
 
 
 def nonlinear(path):
@@ -33,6 +34,7 @@ def nonlinear(path):
         errors=table[:, 3],
         model=eval(f"lambda x, {names}: {formula}", FUNCTIONS),
         starts=table[:, :2].T,
+        cost=float(re.search(r"Residual Sum of Squares: +(\S+)", text)[1]),
     )
 
 
@@ -43,6 +45,12 @@ def linear(path):
     y, *x = _columns(text)
     design = x[0][:, None] ** table[:, 0] if len(x) == 1 else np.column_stack([y**0, *x])
     return Problem(design, y, table[:, 1], table[:, 2])
+
+
+def reaches(cost, problem):
+    """Whether a cost is the certified one, to six digits or to the rounding error of y."""
+    rounding = np.finfo(float).eps * np.sqrt(problem.cost * (problem.y**2).sum())
+    return cost <= problem.cost * (1 + 1e-6) + 10 * rounding
 
 
 def digits(found, certified):

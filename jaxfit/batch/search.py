@@ -19,7 +19,7 @@ from jaxfit.solver.problem import Setup
 from jaxfit.solver.search import REVERSED, Effort, Found, Separable, attempt
 from jaxfit.solver.structure import Structure, structure_of
 
-_ROUNDS = 2, 4, 8, 16, 32, 64, 128  # the attempts made by the end of each
+_ROUNDS = 1, 2, 4, 8, 16, 32, 64, 128  # the attempts made by the end of each
 _LEAP = 5.0  # the factor by which a scale is moved from its best value
 _CANDIDATES = 4  # minima that are handed on, where least squares only approximates the cost
 _BLOCK = 2**15  # curves times parameters that are searched at a time
@@ -29,6 +29,8 @@ _SAME = 0.1  # within this, two attempts ended at one minimum
 _RIVAL = 10.0  # within this, another minimum shows that there may be a lower one
 
 _UNEXPLAINED = 0.25  # the share of a constant's cost below which a signal is strong
+_WEAK_ATTEMPTS = 8
+_SIMPLE, _MANY_POINTS, _NO_TREND = 3, 40, 1.0  # nonlinear parameters, dof and standard errors
 _PATIENCE = 5  # attempts without a gain, for each nonlinear parameter
 _TREND = 2.5  # standard errors of serial correlation, beyond which residuals are not noise
 
@@ -108,9 +110,12 @@ def search(
     for block in (slice(begin, begin + size) for begin in range(0, len(rows), size)):
         record = _Record(job, rows[block], rounds[-1])
         doubtful = np.arange(len(record.rows))
+        drawn = np.isnan(first[list(record.structure.nonlinear), block]).any(0)
         for begin, end in zip((0, *rounds), rounds, strict=False):
             record.add(doubtful, range(begin, end), given[:, block], first[:, block])
-            if attempts is None and not len(doubtful := doubtful[~record.settled(doubtful, end)]):
+            if attempts is None and not len(
+                doubtful := doubtful[~record.settled(doubtful, end, drawn)]
+            ):
                 break
         found.append(record.result(end, doubtful if attempts is None else doubtful[:0]))
         if progress:
@@ -137,7 +142,7 @@ class _Record:
             factors = _factors(self.structure, scales, number)[:, None]
             starts.append(np.where(np.isnan(factors), anew, factors * best))
         inputs: dict[str, Any] = {
-            "best": np.tile(best if numbers[0] else first[:, which], count),
+            "best": np.tile(best if numbers[0] > 1 else first[:, which], count),
             "number": np.repeat(np.array([numbers], float), len(which), 1),
         }
         effort = Effort.of(self.structure, job.options.seed, numbers[0])
@@ -157,22 +162,31 @@ class _Record:
         for held, column in zip(self.best, found, strict=True):
             held[..., which[new]] = column[..., winner[new], new]
 
-    def settled(self, which: np.ndarray, made: int) -> np.ndarray:
-        """Which of these curves need no more than the attempts that were ``made``."""
+    def settled(self, which: np.ndarray, made: int, drawn: np.ndarray) -> np.ndarray:
+        """Which of these curves need no more than the attempts that were ``made``.
+
+        ``drawn`` tells, for all curves, whether the first attempt was more than a hint refined.
+        """
         best, dimensions = self.best, len(self.structure.nonlinear)
-        excess, noise = self._excess(which, made), self._leaves_noise(which)
+        hopeless = ~(best.n_points[which] >= dimensions) | ~(best.flat_cost[which] < np.inf)
+        noise = self._leaves_noise(which)
+        strong = best.cost[which] < _UNEXPLAINED * best.flat_cost[which]
+        if made == 1 or not dimensions:
+            # Among many points, whatever a simple model had missed would show as a trend.
+            plain = (best.trend[which] < _NO_TREND) & (self._dof(which) >= _MANY_POINTS)
+            simple = dimensions <= _SIMPLE and len(self.structure.parts) == 1
+            return (simple & plain & noise & strong & drawn[which]) | hopeless | (not dimensions)
+
+        excess = self._excess(which, made)
         hits = ((excess < _SAME) & _is_fresh(np.arange(made))[:, None]).sum(0)
         ladder = np.sort(np.minimum(excess, _RIVAL), 0)
         rivals = ((np.diff(ladder, axis=0) >= _SAME) & (ladder[1:] < _RIVAL)).sum(0)
         confirmed = hits >= max(2, 2 * dimensions - 4) + 2 * rivals + np.where(noise, 0, dimensions)
-        # A weak signal leaves room for many minima, and so does a fit that misses part of it.
-        strong = best.cost[which] < _UNEXPLAINED * best.flat_cost[which]
         usual = 2 ** min(dimensions + 1 + self.structure.elusive, 10)
+        # A weak signal leaves room for narrow minima, however often a wide one has been found.
+        confirmed &= strong | (made >= np.where(noise, min(usual, _WEAK_ATTEMPTS), usual))
         stale = made - (excess < 1).argmax(0) > _PATIENCE * dimensions
-        enough = made >= usual
-        settled = (confirmed & (strong | enough)) | (noise & (stale | enough))
-        hopeless = ~(best.n_points[which] >= dimensions) | ~(best.flat_cost[which] < np.inf)
-        return settled | hopeless | (not dimensions)
+        return confirmed | (noise & (stale | (made >= usual))) | hopeless
 
     def result(self, made: int, doubtful: np.ndarray) -> Searched:
         curves = np.arange(len(self.rows))

@@ -37,6 +37,7 @@ from jaxfit.status import Status
 
 _CROWD = 256  # curves in a group, among which some will always be slow
 _WELL_MEASURED = 0.15  # a relative error below which other starts find nothing better
+_PERFECT = 1e-8  # the share of a constant's cost at which a fit passes through every point
 _DECISIVE = 16.0  # the gain, in variances, for which a search overrules a user's own hint
 _SCATTERED = 64  # starts for a fit with a link that is worse than a constant
 _FAILED = Status.UNDETERMINED, Status.MAX_ITERATIONS, Status.STALLED
@@ -146,7 +147,9 @@ def _try_more_starts(job: Job, best: Outcome, start: np.ndarray, count: int) -> 
         _try_scattered(job, best, start, everyone, count - 1)
 
 
-def _try_scattered(job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, count: int) -> None:
+def _try_scattered(
+    job: Job, best: Outcome, start: np.ndarray, rows: np.ndarray, count: int
+) -> None:
     if len(rows):
         so_far = best.take(rows).solution
         _try(job, best, scattered_starts(job.take(rows), start[:, rows], so_far, count), rows)
@@ -257,7 +260,10 @@ def _is_tight(job: Job, solution: Solution) -> np.ndarray:
         vouched | ~(solution.chi2 > solution.flat_cost / 2)
     )
     tight &= (solution.status == Status.CONVERGED) & (solution.n_clipped == 0)
-    return (tight & ~solution.at_bound.any(0)) | (solution.status >= Status.TOO_FEW_POINTS)
+    perfect = (solution.dof <= 0) & (solution.chi2 < _PERFECT * solution.flat_cost)
+    return (
+        (tight & ~solution.at_bound.any(0)) | perfect | (solution.status >= Status.TOO_FEW_POINTS)
+    )
 
 
 def _one_empty_curve(job: Job) -> Job:

@@ -32,6 +32,7 @@ _GUARD = 1e-6  # a literal below this is added only to keep something from zero
 _WIDEST = 3.0  # the longest distance over which an argument changes by 1, in ranges of x
 _EXPONENTS = 0.25, 5.0
 _FEWEST_CYCLES = 0.25  # of a wave, within the range of x
+_NEGATIVE = 0.3  # the share of a scale's draws that are, where it may have either sign
 _FROM_BOUNDS, _FROM_PRIOR = 0.3, 0.7  # the shares of draws that come from these, where given
 
 
@@ -424,7 +425,7 @@ class Draw:
         size = jnp.abs(goal.value)
         if not goal.signed:
             return size
-        return jnp.where(self.either_sign & (next(self.uniform) < 0.5), -size, size)
+        return jnp.where(self.either_sign & (next(self.uniform) < _NEGATIVE), -size, size)
 
     def _point(self, node: Expression) -> Array:
         """A random row. Each predictor gets the same ones, so that a spot is put on one pixel."""

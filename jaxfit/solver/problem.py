@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxfit._backend.routines import on_accelerator, once, stack
+from jaxfit._backend.series import vectorised
 from jaxfit._backend.sums import Tiling, add_up, over_tiles
 from jaxfit.parameters import Coordinates, Parameters
 from jaxfit.solver.groups import Groups
@@ -183,7 +184,7 @@ class Problem:
         split = self.setup.parameters.n_model
 
         def predict(x: Any) -> Array:
-            return self.setup.function(self.constants, x, params[:split])
+            return vectorised(self.setup.function)(self.constants, x, params[:split])
 
         whole = self.setup.function.pointwise and not self.setup.objective.pointwise
         return jax.vmap(predict) if whole else predict, params[split:]

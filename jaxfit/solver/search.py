@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._backend.approximations import approximated
 from jaxfit._backend.expressions import expression_of
 from jaxfit._backend.routines import in_routine, once, pick, placed, stack
 from jaxfit._backend.sums import Tiling, add_up, over_tiles
@@ -37,7 +36,7 @@ _MOST_DRAWS = 64
 _ELUSIVE = 3  # times as many draws, where few of them can be good
 _ITERATIONS = 20
 _MORE_DRAWS, _MORE_ITERATIONS = 4, 16  # the attempts after which each is doubled
-_TOLERANCE = 0.03  # standard errors: enough to tell one minimum from another
+_TOLERANCE = 0.1  # standard errors: enough to tell one minimum from another
 _SPIKE = 6.0  # times the mean distance of a point from the median of it and its neighbours
 _MARGIN = 0.02  # of the way from the edge of a family's domain to the data's mean
 
@@ -173,8 +172,7 @@ class Separable:
     def _problem(self, free: Sequence[int], values: Array) -> Problem:
         parameters = self.setup.parameters
         bare = replace(parameters.with_free(free), names=parameters.names[: parameters.n_model])
-        function = approximated(self.setup.function) if in_routine() else self.setup.function
-        setup = Setup(function, LeastSquares(), bare, trusted=True)
+        setup = Setup(self.setup.function, LeastSquares(), bare, trusted=True)
         data = self.tiling, self.constants, self.points, self.count
         return Problem(setup, *data, values[: parameters.n_model], inputs=self.inputs)
 
@@ -202,7 +200,10 @@ def _suspects(points: Points, summary: Summary, parameters: int) -> Array:
     rows = [shifted[begin : begin + len(y)] for begin in (0, 1, 3, 4)]
     # A neighbour that is missing is replaced by the one on the other side.
     a, b, c, d = (jnp.where(jnp.isnan(p), q, p) for p, q in zip(rows, rows[::-1], strict=True))
-    first, second = jnp.fmax(jnp.fmin(a, b), jnp.fmin(c, d)), jnp.fmin(jnp.fmax(a, b), jnp.fmax(c, d))
+    first, second = (
+        jnp.fmax(jnp.fmin(a, b), jnp.fmin(c, d)),
+        jnp.fmin(jnp.fmax(a, b), jnp.fmax(c, d)),
+    )
     median = jnp.clip(y, jnp.fmin(first, second), jnp.fmax(first, second))
     distance = once(jnp.nan_to_num(jnp.abs(y - median)) * points.weight)
     spikes = jnp.zeros_like(counted)

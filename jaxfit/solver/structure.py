@@ -42,7 +42,9 @@ def structure_of(function: Any, parameters: Parameters) -> Structure:
         return Structure(linear, ())
     root = expression_of(function, parameters.n_model)
     parts = {tuple(sorted(piece.parameters & nonlinear)) for piece in pieces(root, linear)}
-    hard = (node for node in root.walk() if node.operation in ("wave", "opaque") and node.predictors)
+    hard = (
+        node for node in root.walk() if node.operation in ("wave", "opaque") and node.predictors
+    )
     return Structure(
         linear,
         tuple(sorted(nonlinear)),

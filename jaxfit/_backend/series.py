@@ -1,7 +1,8 @@
-"""Sines and logarithms that vectorise, for work that needs only nine digits of them.
+"""Sines and logarithms that vectorise, for the solver's passes over the points.
 
 On a CPU, XLA calls the C library for these one number at a time, which can be most of a model's
-cost. The series here are plain arithmetic.
+cost. The series here are plain arithmetic. They err by no more than a few roundings of the argument
+or of the result would.
 """
 
 from collections.abc import Callable
@@ -17,16 +18,21 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxfit._backend.rewrites import rewritten
+from jaxfit._backend.routines import in_routine
 
-_SINE = [(-1) ** k * (2 * np.pi) ** (2 * k + 1) / factorial(2 * k + 1) for k in range(9)]
-_ARTANH = [2 / (2 * k + 1) for k in range(9)]
+_SINE = [(-1) ** k * (2 * np.pi) ** (2 * k + 1) / factorial(2 * k + 1) for k in range(11)]
+_ARTANH = [2 / (2 * k + 1) for k in range(11)]
 _ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 _MANTISSA_BITS = 52
 
 
+def vectorised(function: Any) -> Any:
+    """A traced model, in a routine with series for its float64 sines, cosines and logarithms."""
+    return _with_series(function) if in_routine() else function
+
+
 @lru_cache(maxsize=256)
-def approximated(function: Any) -> Any:
-    """A traced model, with the series in place of its float64 sines, cosines and logarithms."""
+def _with_series(function: Any) -> Any:
     jaxpr = rewritten(function._quick, _series)
     return replace(function, signature=(function.signature, _series), jaxpr=jaxpr)
 
