@@ -95,7 +95,8 @@ def fit(
     sigma : for each point
         The standard deviation of ``y``. Without it, errors come from the residuals.
     p0 : for each curve
-        Starting values, by name or in the order of the model's signature.
+        Starting values, by name or in the order of the model's signature. A parameter that has none
+        is searched for, and with all of them the fit is local.
     bounds : for each curve
         ``{name: (low, high)}``, with None or infinity for no bound. They replace the model's own.
         Those on the ``period`` of ``models.fourier`` are searched, if it has no start.

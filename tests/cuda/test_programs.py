@@ -120,6 +120,8 @@ JOBS = {
     "one long curve": lambda: decay_fit(300_000, 1),
     "fingerprints": lambda: (decay_fit(24, 12_000).residuals, 0, 1),
     "long curves, float32": lambda: decay_fit(3000, 100, **SINGLE),
+    "search": lambda: jaxfit.fit(decay, *decays(200, 30)),
+    "search among outliers": lambda: jaxfit.fit(decay, *decays(100, 30), loss="huber"),
     "Bazin with no starts": lambda: jaxfit.fit(models.bazin, *workloads.bazin(400)[1:4]),
     "Gaussians, float32": lambda: gpu_costs.spots(20_000)[0](),
     "Gauss-Newton": lambda: decay_fit(10, method="gauss-newton"),

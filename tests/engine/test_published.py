@@ -106,6 +106,14 @@ def test_nist_nonlinear(reference_data, name):
         assert nist.digits(values(result.stderr), problem.errors).min() >= 3
 
 
+@pytest.mark.parametrize("name", ["Gauss1", "Gauss3", "Hahn1", "MGH10", "Nelson"])
+def test_nist_nonlinear_with_no_starts(reference_data, name):
+    problem = nist.nonlinear(reference_data / f"nist_nonlinear/{name}.dat")
+    result = jaxfit.fit(problem.model, problem.x, problem.y)
+    assert result.ok
+    assert nist.reaches(result.chi2, problem)
+
+
 @pytest.mark.parametrize("name", LINEAR)
 def test_nist_linear(reference_data, name):
     problem = nist.linear(reference_data / f"nist_linear/{name}.dat")
@@ -119,6 +127,20 @@ def test_nist_linear(reference_data, name):
 def test_real_catalogs_reach_the_lowest_known_cost(reference_data, quiet, read, share):
     catalog = read(reference_data)
     assert catalog.share_at_best(catalog.fit().chi2) >= share
+
+
+def test_villars_model_comes_near_the_lowest_known_cost(reference_data, quiet):
+    catalog = catalogs.plateaus(reference_data)
+    excess = catalog.excess(result := catalog.fit())
+    assert (excess < 1).mean() >= 0.98
+    assert (result.ok & (excess > 4)).mean() <= 0.005
+    assert (result.status == Status.STALLED).mean() <= 0.01
+
+
+def test_no_lens_is_far_above_ogles_own_fit(reference_data, quiet):
+    catalog = catalogs.lenses(reference_data)
+    assert catalog.excess(result := catalog.fit()).max() < 10
+    assert (result.status > Status.UNDETERMINED).mean() <= 0.01
 
 
 def test_fourier_series_agree_with_numpy_on_every_rr_lyrae_curve(reference_data, quiet):
