@@ -40,6 +40,6 @@ def main(quick):
 
 
 def _process(arguments, cache):
-    environment = {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache}
+    environment = {**os.environ, "JAXFIT_CACHE_DIR": cache}
     options = {"env": environment, "check": True, "capture_output": True}
     return once(lambda: subprocess.run([sys.executable, *arguments], **options))[0]

@@ -6,7 +6,8 @@ import pytest
 
 # Most of the time goes to compiling, so the processes of one run share what they compile.
 _PROGRAMS = TemporaryDirectory(prefix="jaxfit-tests-")
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _PROGRAMS.name)
+os.environ.setdefault("JAXFIT_CACHE_DIR", _PROGRAMS.name)
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,7 @@ from jaxfit._backend.jaxprs import numpy_constants
 _JITTED: Any = type(jax.jit(abs))  # a bound method or a decorator of one has the same attributes
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _ATOMS = {float, int, str, bool, type(None), type}
+_NUMBERS = float, int, np.number
 # Limits on the search for arrays, so that a function which can reach a catalog is not slow to trace
 _MOST_ITEMS, _MOST_REFERENCES = 256, 2000  # in one container, and in all
 _MOST_DEPTH = 50  # references in a row, well within Python's limit on recursion
@@ -56,6 +57,13 @@ def trace(function: Callable, *args: Any, finish: Callable = lambda value: value
         with _second_opinion(True):
             _refuse_stale(suspects, _make_jaxpr(Isolated(function), args, finish))
     return closed
+
+
+def reads_numbers(function: Callable) -> bool:
+    """Whether a function reads numbers from outside its code, as a user's loop might change."""
+    copier = _Copier()
+    copier.of_function(function)
+    return copier.met_number
 
 
 def unjitted(function: Any) -> Callable:
@@ -101,6 +109,7 @@ class _Copier:
 
     def __init__(self) -> None:
         self.views: set[int] = set()  # the ids of the new views
+        self.met_number = False
         self._seen: dict[Any, tuple] = {}  # (original, copy): the original keeps its id taken
         self._met_again: set[Any] = set()
         self._references = self._depth = 0
@@ -113,9 +122,11 @@ class _Copier:
 
     def _copy(self, value: Any, names: tuple[str, ...] = ()) -> Any:
         """The value itself if it leads to no array. Of a module, only ``names`` are searched."""
-        if type(value) in _ATOMS or self._depth > _MOST_DEPTH:
+        kind = type(value)
+        self.met_number |= issubclass(kind, _NUMBERS) or (kind is np.ndarray and not value.ndim)
+        if kind in _ATOMS or self._depth > _MOST_DEPTH:
             return value
-        key = (id(value), names) if type(value) is ModuleType else id(value)
+        key = (id(value), names) if kind is ModuleType else id(value)
         if key in self._seen:
             self._met_again.add(key)
         else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 _CONTROL_FLOW = {"while", "scan", "cond"}
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "remat2", *_CONTROL_FLOW}
@@ -51,6 +51,27 @@ def copies(consts: Sequence) -> list:
 def detached(closed: Any) -> Any:
     """The closed jaxpr with copies of all that it holds, in its equations and loops too."""
     return _with_copies(closed, copies(closed.consts))
+
+
+def with_numbers_as_constants(closed: Any) -> Any:
+    """The closed jaxpr with its real literals as further constants, which no program bakes in."""
+    variables, numbers = [], []
+
+    def lifted(atom: Any) -> Any:
+        if not (isinstance(atom, Literal) and atom.aval.dtype.kind == "f"):  # type: ignore[attr-defined]
+            return atom
+        variables.append(Var(atom.aval))
+        numbers.append(np.array(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
+        return variables[-1]
+
+    def with_lifted(eqn: JaxprEqn) -> JaxprEqn:
+        # A power of ten is quicker with its base known, and that is the formula's own.
+        kept = int(eqn.primitive.name == "pow" and getattr(eqn.invars[0], "val", None) == 10)
+        return eqn.replace(invars=[*eqn.invars[:kept], *map(lifted, eqn.invars[kept:])])
+
+    eqns = list(map(with_lifted, closed.eqns))
+    jaxpr = closed.jaxpr.replace(eqns=eqns, constvars=[*closed.jaxpr.constvars, *variables])
+    return closed.replace(jaxpr=jaxpr, consts=[*closed.consts, *numbers])
 
 
 def _with_copies(closed: Any, consts: list) -> Any:

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit._backend import devices
+from jaxfit._backend import cache, devices
+from jaxfit._backend.programs import GPU_OPTIONS
 from jaxfit._backend.routines import for_accelerator, routine
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # each core has calls of its own
 }
-_GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True}
 _COMPILING = Lock()  # threads want the same program at the same time
 
 
@@ -25,16 +25,19 @@ def program(kernel: Callable, device: Any, arguments: list) -> Callable:
 
     Its outputs are stacked as the arguments are. Equal kernels share a program.
     """
-    shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arguments)
+    shapes = tuple((each.shape, each.dtype) for each in arguments)
     with _COMPILING:
         return _compile(kernel, device, shapes, devices.is_accelerator(device))
 
 
 @lru_cache(maxsize=256)
 def _compile(kernel: Callable, device: Any, shapes: tuple, accelerated: bool) -> Callable:
-    with jax.default_device(device):
-        lowered = looped(kernel, accelerated).lower(jax.ShapeDtypeStruct((), "int32"), *shapes)
-    return lowered.compile(compiler_options(device))
+    def lower() -> tuple[Any, None]:
+        arguments = (jax.ShapeDtypeStruct(*each) for each in (((), "int32"), *shapes))
+        with jax.default_device(device):
+            return looped(kernel, accelerated).lower(*arguments), None
+
+    return cache.compiled(lower, device, compiler_options(device), kernel, shapes, accelerated)[0]
 
 
 def looped(kernel: Callable, accelerated: bool) -> Any:
@@ -55,4 +58,4 @@ def looped(kernel: Callable, accelerated: bool) -> Any:
 
 
 def compiler_options(device: Any) -> dict[str, Any]:
-    return {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(device.platform, {})  # type: ignore[return-value]
+    return {"cpu": _CPU_OPTIONS, "gpu": GPU_OPTIONS}.get(device.platform, {})  # type: ignore[return-value]

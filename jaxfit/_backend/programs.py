@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit._backend import cache
 from jaxfit._backend.devices import jax_settings
 from jaxfit._backend.routines import ROUTINE_OPTIONS, for_accelerator, once, routine
 from jaxfit._backend.sums import Tiling
@@ -19,6 +20,11 @@ from jaxfit._backend.tracing import explaining
 _VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 # Tracing holds the GIL and compiling does not. By taking turns, threads overlap the two.
 _TRACING = RLock()
+GPU_OPTIONS = {
+    # No atomic sums, and no choosing of kernels by timing them: a fit repeats bit for bit.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    "xla_gpu_enable_triton_gemm": False,  # untimed, Triton has no kernel for some float64 products
+}
 
 
 class Function(Protocol):
@@ -142,11 +148,20 @@ def program(
     x64: bool,
 ) -> Program:
     """Compile for arguments with this structure and these shapes and types."""
-    seen: dict[str, Any] = {}
-    arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
-    # Some of a model's faults show only now, when it is differentiated.
-    with _TRACING, jax_settings(x64), jax.default_device(device), explaining("The model"):
-        lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
+
+    def lower() -> tuple[Any, dict]:
+        seen: dict[str, Any] = {}
+        arguments = tree.unflatten(jax.ShapeDtypeStruct(*shape) for shape in shapes)
+        # Some of a model's faults show only now, when it is differentiated.
+        with _TRACING, jax.default_device(device), explaining("The model"):
+            lowered = jax.jit(block_function(kernel, function, layout, seen)).lower(*arguments)
+        points = lowered.out_info[1]
+        return lowered, seen | {"points": points and points.dtype}
+
+    options = compiler_options(device, layout.tiling)
+    with jax_settings(x64):
+        made_from = kernel, function, layout, tree, shapes
+        compiled, seen = cache.compiled(lower, device, options, *made_from)
     edges = np.cumsum([0, *map(prod, seen["shapes"])]).tolist()
     pieces = list(zip(edges, edges[1:], seen["shapes"], strict=False))
 
@@ -157,9 +172,7 @@ def program(
         ]
         return seen["tree"].unflatten(leaves)
 
-    points = lowered.out_info[1]
-    compiled = lowered.compile(compiler_options(device, layout.tiling))
-    return Program(compiled, unpack, edges[-1], points and points.dtype, memory_of(compiled))
+    return Program(compiled, unpack, edges[-1], seen["points"], memory_of(compiled))
 
 
 def memory_of(compiled: Any) -> int:
@@ -171,8 +184,7 @@ def memory_of(compiled: Any) -> int:
 def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     """XLA's options for a program on this device."""
     if device.platform != "cpu":
-        # No atomic sums, and no choosing of kernels by timing them: a fit repeats bit for bit.
-        return {"xla_gpu_exclude_nondeterministic_ops": True} if device.platform == "gpu" else {}
+        return GPU_OPTIONS if device.platform == "gpu" else {}
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if tiling.compiled_whole:
         options |= ROUTINE_OPTIONS

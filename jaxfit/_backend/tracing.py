@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, errors
 
 from jaxfit._backend import jaxprs
-from jaxfit._backend.closures import StaleArrayError, trace, unjitted
+from jaxfit._backend.closures import StaleArrayError, reads_numbers, trace, unjitted
 from jaxfit._backend.devices import jax_settings
 from jaxfit._backend.rewrites import misrounded, quicker, rewritten
 
@@ -30,7 +30,7 @@ _WRONG_LENGTH = TypeError, ValueError, IndexError, AssertionError  # how a funct
 class Traced:
     """A model of one point if it is ``pointwise``, or else of a whole curve of one length.
 
-    The arrays that it reads are not part of it: they are its ``constants``, a list that is kept
+    The arrays and numbers that it reads are not part of it, but ``constants``, a list that is kept
     beside it. Two are equal if they compute the same function of those, x and the parameters.
     """
 
@@ -110,11 +110,14 @@ class Tracer:
         known = _known_of(jaxprs.signature(probe))
         if "point" not in known:
             known["point"] = self._of_one_point(probe)
-        return (known["point"], jaxprs.copies(probe.consts)) if known["point"] else None
+        if known["point"] is None:
+            return None
+        traced, numbers = known["point"]
+        return traced, [*jaxprs.copies(probe.consts), *numbers]
 
     def whole(self, length: int) -> tuple[Traced, list]:
         """The model of a curve of this length, and its constants."""
-        return _as_traced(self._trace((length,)), pointwise=False)
+        return self._as_traced(self._trace((length,)), pointwise=False)
 
     def fingerprint(self, propose: Callable) -> Hashable:
         """A value that changes with whatever a guess reads."""
@@ -132,8 +135,11 @@ class Tracer:
             return None  # the fit tells of any fault, at the curves' own length
         return jaxprs.signature(closed), *sorted(proposed), *_contents(closed.consts)
 
-    def _of_one_point(self, probe: Any) -> Traced | None:
-        """The model of one point, if it is the same at each point of a curve of any length."""
+    def _of_one_point(self, probe: Any) -> tuple[Traced, list] | None:
+        """The model of one point, if it is the same at each point of a curve of any length.
+
+        With it come the constants that follow its arrays: the numbers taken out of its equations.
+        """
         if not jaxprs.keeps_points_apart(probe, _PROBES[0]):
             return None
         if any(_PROBES[0] in np.shape(const) for const in probe.consts):
@@ -147,7 +153,18 @@ class Tracer:
             return None
         same = jaxprs.signature(probe, shapes=False) == jaxprs.signature(other, shapes=False)
         same &= _contents(probe.consts) == _contents(single.consts)
-        return _as_traced(single, pointwise=True)[0] if same else None
+        if not same:
+            return None
+        traced, constants = self._as_traced(single, pointwise=True)
+        return traced, constants[len(single.consts) :]
+
+    def _as_traced(self, closed: Any, pointwise: bool) -> tuple[Traced, list]:
+        closed = jaxprs.detached(closed)
+        if not self.trusted and reads_numbers(self.function):
+            closed = jaxprs.with_numbers_as_constants(closed)
+        signature, calls_lapack = jaxprs.signature(closed), jaxprs.calls_lapack(closed.jaxpr)
+        traced = Traced(signature, pointwise, closed.jaxpr, hash(signature), calls_lapack)
+        return traced, list(closed.consts)
 
     def _attempt(self, points: tuple[int, ...]) -> Any:
         try:
@@ -187,16 +204,9 @@ _struct = lru_cache(maxsize=256)(jax.ShapeDtypeStruct)  # one takes as long to m
 
 
 @lru_cache(maxsize=256)
-def _known_of(signature: Hashable) -> dict[str, Traced | None]:
+def _known_of(signature: Hashable) -> dict[str, tuple[Traced, list] | None]:
     """What has been found of the models with this trace, so that a second fit traces only once."""
     return {}
-
-
-def _as_traced(closed: Any, pointwise: bool) -> tuple[Traced, list]:
-    closed = jaxprs.detached(closed)
-    signature, calls_lapack = jaxprs.signature(closed), jaxprs.calls_lapack(closed.jaxpr)
-    traced = Traced(signature, pointwise, closed.jaxpr, hash(signature), calls_lapack)
-    return traced, list(closed.consts)
 
 
 def output_size(function: Callable, *args: Any) -> int:

@@ -19,6 +19,8 @@ from jaxfit.batch.source import Source
 from jaxfit.data.curves import Curves
 from jaxfit.solver.points import Chunk
 
+_MOST_LENGTHS = 32  # in a batch whose model is not pointwise
+
 
 def map_curves(
     kernel: Kernel,
@@ -37,6 +39,7 @@ def map_curves(
     machine, lengths = devices.machine(), per_curve.length
     demands = kernel.demands
     if not source.pointwise:
+        _check_lengths(source, lengths)
         demands = demands._replace(exact=True, whole=True)
     if source.for_length(max(longest_of(lengths), 1))[0].calls_lapack:
         demands = demands._replace(alone=True)
@@ -72,6 +75,17 @@ def map_curves(
     for layout, slots in deal(lengths, per_curve.labels, length_classes(curves), demands):
         run_layout(layout, _blocks(slots, layout, workers))
     return outputs.unpack(outputs.table), outputs.points
+
+
+def _check_lengths(source: Source, lengths: np.ndarray) -> None:
+    if (count := len(np.unique(lengths))) > _MOST_LENGTHS:
+        raise ValueError(
+            f"The points of {source.model.name} affect each other, as in a convolution, a "
+            "cumulative sum or x.mean(), so it must be compiled for each length of curve, for "
+            f"seconds each. These curves have {count} lengths, not counting missing points, and the "
+            f"most is {_MOST_LENGTHS}. Work out that part beforehand and pass it as another "
+            "predictor, or resample the curves to a few lengths, or fit fewer lengths in a call."
+        )
 
 
 def _blocks(slots: np.ndarray, layout: Layout, workers: int) -> list[np.ndarray]:

@@ -47,25 +47,12 @@ def _start_process(name: str) -> Any:
     They are the whole process's, so only the command makes them and the library never does.
     """
     gc.disable()  # imports make many objects and no garbage, so searching them is time lost
-    _keep_compiled_programs()
     _skip_idle_imports()
     module = import_module(name)
     gc.freeze()
     gc.enable()
     atexit.register(gc.freeze)  # and so is the last search, at the exit
     return module
-
-
-def _keep_compiled_programs() -> None:
-    import jax
-    from platformdirs import user_cache_path
-
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    folder = user_cache_path("jaxfit")
-    if os.access(next(filter(Path.exists, (folder, *folder.parents))), os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _skip_idle_imports() -> None:

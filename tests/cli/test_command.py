@@ -213,7 +213,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_run_keeps_its_programs_and_skips_idle_imports(tmp_path, monkeypatch):
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    monkeypatch.delenv("JAXFIT_CACHE_DIR", raising=False)
     home = str(tmp_path / "home")
     imported = imported_by("fit", *LINE.split(), HOME=home, XDG_CACHE_HOME=home)
     assert "duckdb" in imported
