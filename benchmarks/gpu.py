@@ -1,4 +1,4 @@
-"""Checks a GPU's results against the CPU's, and times both: ``python -m benchmarks.gpu [WORD ...]``.
+"""Checks a GPU against the CPU, and times both: ``python -m benchmarks.gpu [WORD ...]``.
 
 With words, only the jobs whose titles contain one are run.
 """

@@ -82,8 +82,8 @@ def _check_lengths(source: Source, lengths: np.ndarray) -> None:
         raise ValueError(
             f"The points of {source.model.name} affect each other, as in a convolution, a "
             "cumulative sum or x.mean(), so it must be compiled for each length of curve, for "
-            f"seconds each. These curves have {count} lengths, not counting missing points, and the "
-            f"most is {_MOST_LENGTHS}. Work out that part beforehand and pass it as another "
+            f"seconds each. These curves have {count} lengths, not counting missing points, and "
+            f"the most is {_MOST_LENGTHS}. Work out that part beforehand and pass it as another "
             "predictor, or resample the curves to a few lengths, or fit fewer lengths in a call."
         )
 

@@ -177,6 +177,7 @@ def test_one_long_curve():
     assert (result.n_points, result.x_min, result.x_max) == (10_000, x[0], x[-1])
 
 
+@jax.default_device("cpu")  # a GPU has a program for each size of batch
 def test_new_sizes_starts_bounds_and_tolerances_compile_nothing(compilations):
     jaxfit.fit(decay, *decays(3), p0=P0)
     compilations.clear()

@@ -75,7 +75,8 @@ def test_a_routine_may_take_large_constants_and_leave_arguments_unread(finish):
         return finish(subroutine(lambda: x * doubled)() + once(doubled) + table)
 
     compiled = jax.jit(routine(function), compiler_options=ROUTINE_OPTIONS)
-    assert_array_equal(compiled(x, x + 1), 5 * table)
+    with jax.default_device("cpu"):
+        assert_array_equal(compiled(x, x + 1), 5 * table)
 
 
 def kernel_counts(monkeypatch, name):
@@ -89,8 +90,10 @@ def kernel_counts(monkeypatch, name):
         return program
 
     monkeypatch.setattr(programs, "program", counting)
+    monkeypatch.setenv("JAXFIT_CACHE_DIR", "")
     job = workloads.STANDARD[name](60)
-    assert jaxfit.fit(job.model(jnp), job.x, job.y, job.sigma, p0=job.p0).ok.all()
+    with jax.default_device("cpu"):
+        assert jaxfit.fit(job.model(jnp), job.x, job.y, job.sigma, p0=job.p0).ok.all()
     return counts
 
 
