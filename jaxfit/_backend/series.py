@@ -31,6 +31,11 @@ def vectorised(function: Any) -> Any:
     return _with_series(function) if in_routine() else function
 
 
+def log(x: Array) -> Array:
+    """``jnp.log``, in a routine by its series."""
+    return _logarithm(x) if in_routine() and x.dtype == np.float64 else jnp.log(x)
+
+
 @lru_cache(maxsize=256)
 def _with_series(function: Any) -> Any:
     jaxpr = rewritten(function._quick, _series)

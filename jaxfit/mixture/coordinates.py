@@ -25,6 +25,7 @@ from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxfit._backend.programs import Function
 from jaxfit._backend.routines import for_each
+from jaxfit._backend.series import log
 from jaxfit._backend.sums import Tiling, add_up
 from jaxfit.mixture.density import CurveData, Density, Variables, point_weight
 from jaxfit.noise.censored import LIMITS, limit_terms, side_of
@@ -219,7 +220,7 @@ def to_parameters(density: Density, curve: CurveData, z: Array) -> tuple[list[Ar
         values[position], term = bounded(
             centre + width * z[position], low[position], high[position]
         )
-        terms.append(term + jnp.log(width))
+        terms.append(term + log(width))
         return values[position]
 
     _each_linear(density, curve, values, place)
@@ -251,7 +252,7 @@ def bounded(z: Array, low: Array, high: Array) -> tuple[Array, Array]:
     damping = 1 + jnp.where(both, growth, 0)
     distance = jnp.where(both, high - low, 1) * growth / damping
     value = jnp.where(from_low, low + distance, high - distance)
-    return jnp.where(either, value, z), exponent - 2 * jnp.log(damping)
+    return jnp.where(either, value, z), exponent - 2 * log(damping)
 
 
 def unbounded(value: Array, low: Array, high: Array) -> Array:
@@ -311,7 +312,7 @@ def _truncated(mean: Array, error: Array, low: Array, high: Array) -> tuple[Arra
         # Its distance from the bound, in errors, tends to `inside`, or to 1/|inside| if outside.
         outer = (jnp.sqrt(inside**2 + 4) + abs(inside)) / 2
         distance = jnp.where(inside >= 0, outer, 1 / outer)
-        centre += jnp.where(there, sign * jnp.log(error * distance), 0)
+        centre += jnp.where(there, sign * log(error * distance), 0)
         width += jnp.where(there, jax.lax.rsqrt(1 + distance**2), 0)
     either = jnp.isfinite(low) | jnp.isfinite(high)
     centre, width = jnp.where(either, centre, mean), jnp.where(either, width, error)

@@ -10,6 +10,7 @@ limit each N(y; μ, v) becomes the probability Φ((y − μ)/√v), and for a lo
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from numpyro.distributions import Distribution
 
 from jaxfit._backend.programs import Function
 from jaxfit._backend.routines import subroutine
+from jaxfit._backend.series import log, vectorised
 from jaxfit._backend.sums import Tiling, over_tiles
 from jaxfit.solver.points import Points
 
@@ -86,7 +88,7 @@ def point_density(mean: Array, nuisance: Mapping[str, Array], point: Points) -> 
     weight = point_weight(nuisance, jnp.where(point.weight > 0, point.weight, 1))
     near, near_factor = _component(mean, weight, point)
     if FRACTION not in nuisance:
-        return near + jnp.log(near_factor), jnp.zeros_like(near)
+        return near + log(near_factor), jnp.zeros_like(near)
     outlier_weight = lax.rsqrt(jnp.exp(nuisance[LOG_VARIANCE]) + weight**-2)
     far, far_factor = _component(nuisance[MEAN], outlier_weight, point)
     # logaddexp, arranged to need one exponential and one logarithm in all.
@@ -95,7 +97,7 @@ def point_density(mean: Array, nuisance: Mapping[str, Array], point: Points) -> 
     inlier = (1 - nuisance[FRACTION]) * near_factor * jnp.where(close, 1, lesser)
     outlier = nuisance[FRACTION] * far_factor * jnp.where(close, lesser, 1)
     total = inlier + outlier
-    return jnp.where(close, near, far) + jnp.log(total), outlier / total
+    return jnp.where(close, near, far) + log(total), outlier / total
 
 
 def _component(mean: Array, weight: Array, point: Points) -> tuple[Array, Array]:
@@ -133,7 +135,7 @@ class Density:
                 continue
             if index in self.variables.logarithmic:
                 logged = curve.logged[position] > 0
-                logarithm = jnp.log(jnp.where(logged, value, 1))
+                logarithm = log(jnp.where(logged, value, 1))
                 value = jnp.where(logged, logarithm, value)
                 terms.append(-logarithm)
             terms.append(-0.5 * ((value - curve.loc[position]) / curve.scale[position]) ** 2)
@@ -142,7 +144,7 @@ class Density:
     def predict(self, free: Sequence[Array], curve: CurveData, x: Any) -> Array:
         """The model at x."""
         values = self._values(free, curve)[: self.variables.n_model]
-        model: Callable = lambda x: self.function(self.constants, x, values)  # noqa: E731
+        model: Callable = partial(vectorised(self.function), self.constants, params=values)
         if self.function.pointwise and jax.tree.leaves(x)[0].ndim:
             model = jax.vmap(model)
         return model(x)
