@@ -94,8 +94,12 @@ def draw(
     lowest = below or main
     if panel.log:
         _log_axis(lowest, panel.column("x"))
-    elif small:
-        lowest.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+        return
+    if isinstance(labels := lowest.xaxis.get_major_formatter(), ticker.ScalarFormatter):
+        labels.set_powerlimits((-5, 8))  # a Julian date is not written as 2.4605 × 10⁶
+    if small:
+        most = 3 if (panel.column("x") > 1e6).any() else 4  # seven digits need more room
+        lowest.xaxis.set_major_locator(ticker.MaxNLocator(most, steps=[1, 2, 5, 10]))
         lowest.xaxis.get_offset_text().set_fontsize(8)
 
 

@@ -204,10 +204,16 @@ class Axis(NamedTuple):
             placed["x_sigma"] = table["x_sigma"] / np.nan_to_num(period, nan=1)
         return table | placed
 
-    def grid(self, x: np.ndarray, curve: Any = 0) -> np.ndarray:
-        """Where to evaluate the models, end to end: evenly, and more finely among dense data."""
+    def grid(self, x: np.ndarray, curve: Any = 0, fitted: np.ndarray | None = None) -> np.ndarray:
+        """Where to evaluate the models, end to end: evenly, and more finely among dense data.
+
+        With the ``fitted`` value at each x, also wherever that changes fast, as in a brief flare.
+        """
         count, curve, log = len(self.log), np.broadcast_to(curve, x.shape), self.log
         at_data = quantiles(x, curve, count, np.linspace(0, 1, _AT_DATA))
+        if fitted is not None:
+            steep = _steepest(x, fitted, curve, count, _AT_DATA // 2 - 1)
+            at_data[:, 1:-1:2] = np.where(np.isnan(steep), at_data[:, 1:-1:2], steep)
         low, high = at_data[:, 0], at_data[:, -1]
         even = np.linspace(low, high, _EVEN, axis=1)
         lowest, zero = quantiles(x[x > 0], curve[x > 0], count, [0])[:, 0], log & (low == 0)
@@ -218,6 +224,19 @@ class Axis(NamedTuple):
         phases = np.linspace(1e-6, 1 - 1e-6, _EVEN + _AT_DATA)
         grid[folded] = self.epoch[folded, None] + self.period[folded, None] * phases
         return grid.ravel()
+
+
+def _steepest(x: np.ndarray, y: np.ndarray, curve: np.ndarray, count: int, size: int) -> np.ndarray:
+    """``(count, size)``: each curve's x at equal steps of its rise and fall, or NaN if flat."""
+    order = np.lexsort((x, curve))
+    order = order[np.isfinite(y[order])]
+    x, y, curve = x[order], y[order], curve[order]
+    steps = np.where(np.diff(curve, prepend=-1) == 0, abs(np.diff(y, prepend=0)), 0)
+    totals = np.bincount(curve, steps, count)
+    varies = totals > 0
+    climb = np.cumsum(steps / np.where(varies, totals, 1)[curve])  # by 1 for each that varies
+    places = np.searchsorted(climb, varies.cumsum()[:, None] - (np.arange(size) + 0.5) / size)
+    return np.append(x, np.nan)[np.where(varies[:, None], places, -1)]
 
 
 def _periods(fits: Fits, span: np.ndarray, fold: bool | float | None) -> np.ndarray:
@@ -378,7 +397,8 @@ def make_drawing(fits: Fits, style: Style) -> Drawing:
         # Each series' curve spans all of the data, with its other predictors held at their values.
         size = _EVEN + _AT_DATA
         values = np.repeat(held, size, axis=0)
-        values[:, along] = axis.grid(x, curve).reshape(count, size)[owner].ravel()
+        grid = axis.grid(x, curve, table["fitted"][shown])
+        values[:, along] = grid.reshape(count, size)[owner].ravel()
         at = _curves_like(columns, values, size * np.bincount(owner))
         lines = {"x": values[:, along], "y": fits.mean_at(at), **_band(fits, at, style, False)}
         lines["series"] = np.repeat(np.arange(len(owner)), size)
