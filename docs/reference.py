@@ -114,7 +114,7 @@ def page():
     contents = ", ".join(f"[`{item.name}`](#{item.name.lower()})" for item in items)
     opening = (
         "`make reference` writes this page from the docstrings. The built-in models are in "
-        "[models.md](models.md)."
+        "[Models](models.md)."
     )
     blocks = ["# Reference", opening, contents, *(block for item in items for block in entry(item))]
     return "\n\n".join(blocks).replace("```", "\0").replace("``", "`").replace("\0", "```") + "\n"
