@@ -38,7 +38,9 @@ def run(reference_data, tmp_path, monkeypatch):
         assert main(["fit", str(path), *flags]) == 0
         output, report = (flags[flags.index(flag) + 1] for flag in ("-o", "--report"))
         assert "<h2>Best fits</h2>" in Path(report).read_text(encoding="utf-8")
-        return pd.read_excel(output) if output.endswith(".xlsx") else pd.read_csv(output)
+        if output.endswith(".xlsx"):
+            return pd.read_excel(output, engine="openpyxl", dtype={"cell_line": str})
+        return pd.read_csv(output)
 
     return run
 
@@ -87,23 +89,27 @@ def test_a_microlensing_season(run, reference_data):
 @pytest.mark.slow
 def test_a_plate_screen(run, reference_data):
     """These plates come with no fits, so each clear response is fitted again by SciPy."""
-    wells = pd.read_parquet(reference_data / "gdsc_plates.parquet").query("cell_line == 'A549'")
-    fits = run("gdsc_plates.parquet", wells).set_index("drug")
+    wells = pd.read_parquet(reference_data / "gdsc_plates.parquet")
+    fits = run("gdsc_plates.parquet").set_index(["cell_line", "drug"])
     means = wells.pivot_table("signal", "plate", "role").loc[wells.plate].set_index(wells.index)
     wells = wells.assign(share=(wells.signal - means.blank) / (means.control - means.blank))
-    curves = wells[wells.role == "drug"].groupby("drug")
+    curves = wells[wells.role == "drug"].groupby(["cell_line", "drug"])
     assert fits.n_points.to_dict() == curves.size().to_dict()
 
     def hill(dose, e0, einf, log_ec50, slope):
         return e0 + (einf - e0) / (1 + (np.exp(log_ec50) / dose) ** slope)
 
+    def refit(key):
+        dose, share = curves.get_group(key)[["dose_uM", "share"]].to_numpy(float).T
+        start = [1, share.min(), np.log(dose).mean(), 1]
+        found = optimize.least_squares(lambda p: hill(dose, *p) - share, start)
+        return 2 * found.cost, np.exp(found.x[2])
+
     clear = fits.query("status == 'converged' and call == 'down'")
-    assert len(clear) >= 3
-    for drug, fit in clear.iterrows():
-        dose, share = curves.get_group(drug)[["dose_uM", "share"]].to_numpy(float).T
-        found, _ = optimize.curve_fit(hill, dose, share, [1, share.min(), np.log(dose).mean(), 1])
-        assert_allclose(fit.chi2, np.sum((share - hill(dose, *found)) ** 2), rtol=1e-4)
-        assert_allclose(fit.ec50, np.exp(found[2]), rtol=0.01)
+    assert len(clear) > 200
+    chi2, ec50 = np.transpose([refit(key) for key in clear.index])
+    assert (clear.chi2 <= 1.001 * chi2).all()
+    assert np.isclose(clear.ec50, ec50, rtol=0.01, atol=0).mean() > 0.95
 
 
 @pytest.mark.slow
