@@ -37,7 +37,9 @@ def run(reference_data, tmp_path, monkeypatch):
             rows.to_parquet(path)
         assert main(["fit", str(path), *flags]) == 0
         output, report = (flags[flags.index(flag) + 1] for flag in ("-o", "--report"))
-        assert "<h2>Best fits</h2>" in Path(report).read_text(encoding="utf-8")
+        page = Path(report).read_text(encoding="utf-8")
+        assert "<h2>Best fits</h2>" in page
+        assert ("(95%: " in page) == ("--interval" in flags)  # profiles are slow to compile
         if output.endswith(".xlsx"):
             return pd.read_excel(output, engine="openpyxl", dtype={"cell_line": str})
         return pd.read_csv(output)

@@ -170,7 +170,7 @@ def _report(page: str, title: str, model: str, options: dict[str, Any]) -> Any:
     settings: dict[str, Any] = {"normalized": "control" in options, **_axis_labels(model, options)}
     if "hits" in options:
         settings |= {"fdr": options.get("fdr", FDR), "min_effect": options.get("min_effect")}
-    return Report(title, **settings)
+    return Report(title, intervals="interval" in options, **settings)
 
 
 def models(arguments: Namespace) -> None:

@@ -82,6 +82,9 @@ class Report:
         Whether y is a share of a control. All curves then have one y axis, with lines at 0 and 1.
     fdr, min_effect
         With an ``fdr``, hits are called over all batches together, as ``FitResult.hits`` does.
+    intervals
+        Whether the featured fits' captions have profile intervals. Those take refits, whose
+        programs can take several times as long to compile as the fit's.
     """
 
     @checks_keywords()
@@ -100,13 +103,14 @@ class Report:
         normalized: bool = False,
         fdr: float | None = None,
         min_effect: float | None = None,
+        intervals: bool = True,
     ) -> None:
         require("plotly", "plot")
         if fdr is not None:
             screening.check_calling(fdr, min_effect)
         elif min_effect is not None:
             raise ValueError("min_effect needs an fdr at which to call hits.")
-        self._title, self._normalized = title, bool(normalized)
+        self._title, self._normalized, self._intervals = title, bool(normalized), bool(intervals)
         self._style = Style(band, level, residuals, xscale, fold, invert_y, xlabel, ylabel)
         self._fdr, self._min_effect = fdr, min_effect
         self._random = np.random.default_rng(0)
@@ -252,7 +256,7 @@ class Report:
 
         numbers = np.unique(scores["number"][np.concatenate([*_featured(scores).values()])])
         fresh = numbers[numbers >= before]
-        panels = make_panels(fits, fresh - before, self._style, intervals=True)
+        panels = make_panels(fits, fresh - before, self._style, self._intervals)
         for number, panel in zip(fresh.tolist(), panels, strict=True):
             label = panel.label if _is_named(fits, before) else f"curve {number}"
             self._captions[number] = replace(panel, label=label, series=())

@@ -101,7 +101,7 @@ def test_the_options_are_those_of_plot():
     plot = signature(jaxfit.FitResult.plot).parameters
     for name, option in signature(Report).parameters.items():
         # plot's residuals depend on its ax
-        if name not in ("title", "residuals", "normalized", "fdr", "min_effect"):
+        if name not in ("title", "residuals", "normalized", "fdr", "min_effect", "intervals"):
             assert (option.default, option.annotation) == (
                 plot[name].default,
                 plot[name].annotation,
