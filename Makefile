@@ -2,14 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 
-.PHONY: demo test test-cuda lint bench bench-cuda cuda-environment accuracy reference
+.PHONY: demo test test-slow test-install test-cuda lint site bench bench-cuda cuda-environment \
+	accuracy reference
 
 demo: $(VENV)/has-plot
 	$(BIN)/jaxfit demo
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --numprocesses auto --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow
+
+# Builds a wheel, and uses it with no extras in a new environment outside the checkout.
+test-install: $(VENV)/has-test
+	$(BIN)/python -m pytest tests/install
 
 # These two compile for NVIDIA's cards, and need none. Their environment takes about 6 GB.
 test-cuda: cuda-environment
@@ -26,6 +35,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
