@@ -17,7 +17,8 @@ from itertools import compress
 
 from jaxfit.catalog.columns import Columns, SqlColumn, gathered, split_marks
 from jaxfit.catalog.database import Condition, Database, literal
-from jaxfit.catalog.selection import COLUMN, MARKS, MISSING, Selection, find_nested, fold, is_x
+from jaxfit.catalog.notation import is_filled
+from jaxfit.catalog.selection import COLUMN, MARKS, Selection, find_nested, fold, is_x
 from jaxfit.catalog.sources import FILENAME, ROW_BITS, Rows
 
 _ROW_NUMBER = SqlColumn(f"position & {(1 << ROW_BITS) - 1}", "bigint", 0, ("row",))
@@ -124,10 +125,8 @@ class Roles:
         texts = [column for column in columns if column.is_text and not column.depth]
         if not texts:
             return columns
-        marks = (*MISSING, *self._selection.reading.missing)
-        missing = ", ".join(literal(mark.strip().lower()) for mark in marks)
         tests = (
-            f"bool_or(lower(trim({cell})) NOT IN ({missing})) "
+            f"bool_or({is_filled(cell, self._selection.reading)}) "
             rf"AND NOT bool_or(regexp_matches({cell}, '^\PL*\pN'))"
             for cell in (f"{column.sql}::VARCHAR" for column in texts)
         )

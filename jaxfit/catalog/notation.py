@@ -214,8 +214,13 @@ class Cells:
         return f"if({value} IS NULL, {self._is_filled(cell)}, false)"
 
     def _is_filled(self, cell: str) -> str:
-        marks = (literal(mark.strip().lower()) for mark in (*MISSING, *self.reading.missing))
-        return f"(lower(trim(coalesce({cell}, ''))) NOT IN ({', '.join(marks)}))"
+        return is_filled(cell, self.reading)
+
+
+def is_filled(cell: str, reading: ReadOptions) -> str:
+    """SQL for whether a cell of text holds anything but a mark of a missing value."""
+    marks = (literal(mark.strip().lower()) for mark in (*MISSING, *reading.missing))
+    return f"(lower(trim(coalesce({cell}, ''))) NOT IN ({', '.join(marks)}))"
 
 
 def truth(cell: str) -> str:

@@ -103,6 +103,10 @@ def snana_pair(path: Path) -> list[Path]:
     return pair if pair[0] != pair[1] and all(map(Path.is_file, pair)) else [path]
 
 
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def _format_of(path: Path) -> str | None:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     return next((name for name, suffixes in _FORMATS.items() if suffix in suffixes), None)
@@ -110,7 +114,7 @@ def _format_of(path: Path) -> str | None:
 
 def _is_ipac(path: Path) -> bool:
     """IRSA's tables go by several extensions, as does plain text. Only their header has bars."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    opener = gzip.open if is_gzipped(path) else open
     with suppress(EOFError, gzip.BadGzipFile), opener(path, "rb") as file:  # named when it is read
         return _IPAC.match(file.read(_IPAC_BYTES)) is not None
     return False

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from jaxfit.catalog.database import Database, file_list, literal, stream
 from jaxfit.catalog.header import LEADING_CELLS, Header, data_rows, find_header
 from jaxfit.catalog.selection import Selection, is_number, is_x
-from jaxfit.catalog.sources import Files, Picker, Rows, position_sql, stage
+from jaxfit.catalog.sources import Files, Picker, Rows, is_gzipped, position_sql, stage
 from jaxfit.status import require, unknown
 
 WHITESPACE = " "
@@ -117,9 +117,7 @@ def _dialect(files: Files, index: int, selection: Selection, delimiters: Sequenc
             rows, padded = _rows(file, delimiter), delimiter != WHITESPACE
             header = find_header(rows, selection, files.path_columns, padded)
             verbatim = _is_utf8(encoding) and file.newlines in (None, "\n", "\r\n")
-            dialects.append(
-                _Dialect(delimiter, header, _is_compressed(files.paths[index]), verbatim)
-            )
+            dialects.append(_Dialect(delimiter, header, is_gzipped(files.paths[index]), verbatim))
     if not dialects:
         raise ValueError(f"{files.name(index)} cannot be read as a table: its lines are too long.")
     dialect = max(dialects, key=lambda dialect: dialect.header.rank)
@@ -138,7 +136,7 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
 @contextmanager
 def _opened(files: Files, index: int, encoding: str) -> Iterator[TextIO]:
     path = files.paths[index]
-    opener = gzip.open if _is_compressed(path) else open
+    opener = gzip.open if is_gzipped(path) else open
     try:
         with opener(path, "rt", encoding="utf-8-sig" if _is_utf8(encoding) else encoding) as file:
             yield file
@@ -190,10 +188,6 @@ def _is_utf8(encoding: str) -> bool:
         return codecs.lookup(encoding).name.startswith("utf-8")
     except LookupError:
         raise ValueError(f"Unknown encoding {encoding!r}. Try cp1252 or utf-16.") from None
-
-
-def _is_compressed(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
 
 
 class _Sheet:

@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from jaxfit.catalog.sources import Files
+from jaxfit.catalog.sources import Files, is_gzipped
 from jaxfit.status import require
 
 Pieces = Callable[[], Iterator[pa.Table]]
@@ -235,7 +235,7 @@ def _is_text(column: pa.ChunkedArray) -> bool:
 
 
 def _suffix(path: Path) -> str:
-    return "".join(path.suffixes[-2:] if path.suffix.lower() == ".gz" else [path.suffix]).lower()
+    return "".join(path.suffixes[-2:] if is_gzipped(path) else [path.suffix]).lower()
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, Pieces, dict[str, Any]], None]] = {

@@ -102,7 +102,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
         if option in options and needed not in options:
             raise ValueError(f"--{option.replace('_', '-')} needs --{needed}.")
     if "level" in options and not options.keys() & {"interval", "versus"}:
-        raise ValueError("--level needs --interval.")
+        raise ValueError("--level needs --interval or --versus.")
     if "rout" in options:
         if "clip" in options:
             raise ValueError("--rout and --clip are two ways to drop outliers. Choose one.")
@@ -116,7 +116,7 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     if clip := {k.removeprefix("clip_"): options.pop(k) for k in [*options] if "clip_" in k}:
         options["clip"] = jaxfit.Clip(options["clip"], **clip)
     if path := options.get("y_cov"):
-        options["y_cov"] = np.load(path) if path.endswith(".npy") else np.loadtxt(path)
+        options["y_cov"] = _read_matrix(path)
 
     x = [number_or_column(name) for name in options.get("x", [])]
     listed = len(x) > 1 and all(isinstance(value, float) for value in x)
@@ -127,6 +127,17 @@ def _options(arguments: Namespace) -> dict[str, Any]:
             if len(columns) > 1 and (option not in LIMITS or len(columns) == len(x)):
                 options[option] = columns
     return options
+
+
+def _read_matrix(path: str) -> np.ndarray:
+    """A NumPy file, or rows of numbers between spaces or commas."""
+    try:
+        if path.endswith(".npy"):
+            return np.load(path)
+        rows = Path(path).read_text(encoding="utf-8-sig").replace(",", " ").splitlines()
+        return np.loadtxt(rows)
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path} must hold a square matrix, with no header: {error}") from None
 
 
 def _load_model(name: str) -> Any:

@@ -161,6 +161,8 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
         (f"{LINE} --fix slop=1", "Did you mean 'slope'"),
         (LINE.replace("--y od", "--y well"), "data row 1, column 'well', holds 'b'"),
         (f"{LINE} --clip-readmit", "--clip-readmit needs --clip"),
+        (f"{LINE} --level 0.9", "--level needs --interval or --versus"),
+        (f"{LINE} --y-cov wells.csv", "wells.csv must hold a square matrix"),
         (f"{LINE} --resume", "--resume needs --output"),
         (f"{LINE} --link log", "for the model 'linear'"),
         (f"{LINE} -o wells.csv", "part of the input"),
@@ -197,9 +199,15 @@ def test_models_are_listed(capsys):
 
 
 def test_the_demo_recovers_its_own_truth(capsys):
-    assert main(["demo", "--curves", "300"]) == 0
-    [fall] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("fall")]
-    assert 58 < float(fall.split()[-1].rstrip("%")) < 78
+    def fall(*flags):
+        assert main(["demo", "--curves", "300", *flags]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        assert lines[0].startswith("Simulated 300 supernovae")
+        [row] = [line for line in lines if line.startswith("fall")]
+        assert 58 < float(row.split()[-1].rstrip("%")) < 78
+        return row
+
+    assert fall() == fall("--seed", "0") != fall("--seed", "1")
 
 
 def imported_by(*arguments, **environment):
