@@ -69,7 +69,7 @@ def test_the_demo(run):
 
 def test_a_real_fit(run, reference_data):
     """Treloar's puromycin data, against R's `nls`."""
-    flags = "--model michaelis_menten --x conc --y rate --by state".split()
+    flags = shlex.split("--model michaelis_menten --x conc --y rate --by state")
     done = run("jaxfit", "fit", reference_data.resolve() / "small" / "Puromycin.csv", *flags)
     assert done.returncode == 0, done.stderr
     fits = pd.read_csv(io.StringIO(done.stdout))[["vmax", "vmax_err", "km", "km_err"]]
