@@ -1,4 +1,4 @@
-"""The options that the verbs have in common."""
+"""The keywords that ``fit`` and its relatives have in common, and the checks of their values."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -126,7 +126,7 @@ _BY_PARAMETER = {
 
 
 def checks_keywords(refusals: Mapping[str, str] | None = None) -> Callable[[F], F]:
-    """Has a function suggest the keyword that was meant, or say why it ``refuses`` one."""
+    """A decorator that suggests the keyword that was meant, or gives its reason in ``refusals``."""
 
     def decorate(function: Any) -> Any:
         known = {name: None for name in inspect.signature(function).parameters if name != "self"}

@@ -206,6 +206,6 @@ def _run_on_cluster(
 
 
 def fit_part(task: Callable[[], T], device: str | None) -> T:
-    """Run a task on the worker's device of that name. Dask's dashboard shows this function's."""
+    """Run a task on the worker's `device`. Dask's dashboard labels the task by this function."""
     with using(device):
         return task()

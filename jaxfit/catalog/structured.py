@@ -26,6 +26,7 @@ from jaxfit.catalog.sources import (
     snana_pair,
     stage,
 )
+from jaxfit.data.arrays import spans
 from jaxfit.data.units import unit_of
 from jaxfit.status import require, unknown
 
@@ -263,9 +264,8 @@ def _snana_chunks(picker: Picker, index: int, head: Any, phot: Any) -> Iterator[
     ):
         lengths = np.maximum(counts[objects], 1)  # an object without points keeps a row of nulls
         owner = np.repeat(objects, lengths)
-        within = np.arange(len(owner)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         absent = counts[owner] == 0
-        rows = np.where(absent, 0, first[owner] + within)
+        rows = np.where(absent, 0, spans(first[objects], lengths))
         present = pa.array(np.arange(len(rows)), mask=absent)
         yield [
             _to_arrow(phot[name][rows]).take(present)
