@@ -84,8 +84,8 @@ def _load(folder: Path, key: str, device: Any) -> tuple[Any, Any] | None:
         data = file.read_bytes()
         checksum, payload = data[:32], data[32:]
         if checksum == _checksum(key, payload):
-            saved, notes = pickle.loads(payload)
-            program = deserialize_and_load(*saved, device.client, [device])
+            (code, inputs, outputs), notes = pickle.loads(payload)
+            program = deserialize_and_load(code, inputs, outputs, device.client, [device])
             with suppress(OSError):
                 os.utime(file)
             return program, notes

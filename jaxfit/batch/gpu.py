@@ -53,7 +53,7 @@ def map_curves(
     outputs: Outputs,
     progress: Callable[[int], Any] | None,
 ) -> None:
-    """As ``schedule.run``, with the results stored in ``outputs``."""
+    """As ``map_curves.map_curves``, with the results stored in ``outputs``."""
     batch = resident.kept(curves)
     stays = batch is not None
     if batch is None:
@@ -72,7 +72,7 @@ def map_curves(
     share(work, queues, _WORKERS)
 
 
-def rung(count: Any) -> Any:
+def round_size(count: Any) -> Any:
     """The least number at or above ``count`` that has three binary digits: at most 25% above."""
     step = 2 ** np.maximum(np.frexp(np.maximum(count, 1) - 1)[1] - 3, 0).astype(int)
     return -(-np.maximum(count, 1) // step) * step
@@ -146,7 +146,7 @@ class _Run:
         curves = self.batch.curves
         length = int(curves.lengths[0])
         if all_equal(curves.lengths) and length * len(curves) > _LEAST:
-            return {int(rung(length)) if length > LONG else length: len(curves)}
+            return {int(round_size(length)) if length > LONG else length: len(curves)}
         return length_classes(curves)
 
     @cached_property
@@ -154,7 +154,7 @@ class _Run:
         """The few runs of lanes that the batch's groups are given, and how many take each."""
         groups = self.per_curve.labels if self.batch.groups is None else self.batch.groups
         sizes = np.unique(groups, return_counts=True)[1]
-        return merged(Counter(rung(sizes).tolist()), cells=max(self._widths))
+        return merged(Counter(round_size(sizes).tolist()), cells=max(self._widths))
 
     def _tiling(self, width: int) -> Tiling:
         rows = width
@@ -173,11 +173,11 @@ class _Run:
     def _units(self, kind: _Class, left: int) -> int:
         """The size of the next chunk: that which divides a part evenly, or a much smaller one."""
         values = self._values(kind.width) * kind.room
-        most = _rung_below(self._most // values)
+        most = _round_size_below(self._most // values)
         least = min(2 ** int(np.log2(max(_LEAST // values, 1))), most)
         calls = -(-kind.usual // most)
-        usual = max(int(rung(-(-kind.usual // calls))), least)
-        small = max(int(rung(usual // _RERUN)), _rung_below(_QUICK // values))
+        usual = max(int(round_size(-(-kind.usual // calls))), least)
+        small = max(int(round_size(usual // _RERUN)), _round_size_below(_QUICK // values))
         return small if 2 * small < usual and left <= usual // 4 else usual
 
     def _program(self, part: Part, kind: _Class, units: int) -> tuple[Program, int]:
@@ -205,7 +205,7 @@ class _Run:
                 )
                 if program.memory <= batch.budget or units == 1:
                     break
-                units = _rung_below(units * batch.budget // program.memory)
+                units = _round_size_below(units * batch.budget // program.memory)
             known.add(lanes)
         if program.memory > batch.free:
             what = "curve" if kind.room == 1 else f"group of up to {kind.room:,} curves"
@@ -275,7 +275,7 @@ def _chunk_shapes(
     return rest._replace(columns=columns, length=shaped((lanes,), np.dtype("i4")), labels=labels)
 
 
-def _rung_below(count: int) -> int:
+def _round_size_below(count: int) -> int:
     step = 2 ** max(count.bit_length() - 3, 0)
     return max(count // step * step, 1)
 

@@ -271,7 +271,7 @@ class Bands:
         errors = 1 / np.maximum(series.weight, np.finfo(float).tiny ** 0.5)
         typical = _ranked(series, errors, series.lengths // 2)[0]
         weight = 1 / (errors + series.each(_LEAST_SCATTER * typical))
-        y, cut_off = _tamed(series)
+        y, cut_off = _winsorized(series)
         scaled = replace(series, y=y, weight=weight).standardized()
         unit = scaled.sigma**2 * series.total(weight)  # the least variance, for the scaled y
         cut_off *= series.each(np.sqrt(unit) / series.sigma)
@@ -338,7 +338,7 @@ def _ranked(series: Series, values: np.ndarray, *ranks: np.ndarray) -> list[np.n
     return [ordered[series.offsets[:-1] + rank] for rank in ranks]
 
 
-def _tamed(series: Series) -> tuple[np.ndarray, np.ndarray]:
+def _winsorized(series: Series) -> tuple[np.ndarray, np.ndarray]:
     """y cut off a little beyond the range of its middle nine tenths, and what is kept of the rest.
 
     That grows only as a logarithm: a wild point does little harm, and yet the deeper of two narrow

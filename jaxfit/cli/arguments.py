@@ -176,6 +176,7 @@ def _output(parser: ArgumentParser) -> None:
     add("--diagnostics", action="store_true", help="add tests of each fit")
     add("--residuals", metavar="FILE", help="write each point's residual and clipping flag")
     add("--report", metavar="FILE.html", help="write a page with pictures of the fits")
+    add("--invert-y", action="store_true", help="in the report, y runs downwards, for magnitudes")
     add("--summary", action="store_true", help="describe the fits in words")
 
 

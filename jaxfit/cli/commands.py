@@ -36,6 +36,7 @@ _NEEDS = {
     "chains": "mixture",
     "draws": "mixture",
     "resume": "output",
+    "invert_y": "report",
 }
 
 
@@ -179,6 +180,7 @@ def _report(page: str, title: str, model: str, options: dict[str, Any]) -> Any:
     from jaxfit.plot.report import Report
 
     settings: dict[str, Any] = {"normalized": "control" in options, **_axis_labels(model, options)}
+    settings["invert_y"] = options.pop("invert_y", False)
     if "hits" in options:
         settings |= {"fdr": options.get("fdr", FDR), "min_effect": options.get("min_effect")}
     return Report(title, intervals="interval" in options, **settings)

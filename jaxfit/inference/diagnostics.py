@@ -195,7 +195,7 @@ def _in_order(fits: Fits, chosen: np.ndarray) -> np.ndarray:
 
 
 def patterns(residual: np.ndarray, fitted: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A row for each of NAMES. The curves lie end to end, each in the order of its x."""
+    """A row for each of _PATTERNS. The curves lie end to end, each in the order of its x."""
     firsts, n = offsets_of(counts)[:-1], counts.astype(float)
 
     def total(values: np.ndarray) -> np.ndarray:

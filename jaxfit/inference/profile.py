@@ -46,7 +46,7 @@ class _Searches(NamedTuple):
     log: np.ndarray
     value: np.ndarray
     error: np.ndarray
-    sway: np.ndarray  # a further error, from what the refits hold still
+    held_error: np.ndarray  # a further error, from what the refits hold still
     bound: np.ndarray  # NaN if there is none
 
     def take(self, which: np.ndarray) -> "_Searches":
@@ -97,7 +97,7 @@ class _Profiler:
         self.tol = min(job.options.tol**0.5 / 3, 1e-2)
         self.job = replace(job, options=replace(job.options, tol=self.tol, max_iter=_ITERATIONS))
         self.fits, self.estimates = fits, estimates(fits)
-        self.sway = dict.fromkeys(self.estimates, np.zeros(len(job.curves)))
+        self.held_error = dict.fromkeys(self.estimates, np.zeros(len(job.curves)))
         self.reach = fits.noise.critical_value(tail_of(level), fits.solution.dof)
         self.allowance = self.reach**2 * fits.solution.dispersion  # the cost's rise at a limit
         labels = group_labels(fits)
@@ -116,8 +116,8 @@ class _Profiler:
         error = np.array([error for _, error in self.estimates.values()])[index, curve]
         log = np.isin(index, job.parameters.logarithmic) & (value > 0) & ~(low < 0)
         bound = np.where(side < 0, low, job.high[index, curve])
-        sway = np.array(list(self.sway.values()))[index, curve]
-        searches = _Searches(curve, index, side, log, value, error, sway, bound)
+        held_error = np.array(list(self.held_error.values()))[index, curve]
+        searches = _Searches(curve, index, side, log, value, error, held_error, bound)
         # A shared parameter is searched for once, at the first curve of its group.
         shared = np.isin(index, self.fits.parameters.shared)
         twin = np.arange(len(curve)) - np.where(shared, curve - self.leader[curve], 0)
@@ -134,12 +134,12 @@ class _Profiler:
             solution = self.fits.solution
             bound = np.r_[solution.x_min_positive / _PAST, solution.x_max * _PAST]
         searches = _Searches(
-            curve, 0 * curve, side, log, value, error, self.sway[name][curve], bound
+            curve, 0 * curve, side, log, value, error, self.held_error[name][curve], bound
         )
         return self._limits(searches, quantity).reshape(2, count)
 
     def _limits(self, searches: _Searches, quantity: Quantity | None) -> np.ndarray:
-        curve, _, side, log, value, error, sway, bound = searches
+        curve, _, side, log, value, error, held_error, bound = searches
         # An error that only rounding has kept finite is no guide to the first step.
         singular = ~np.ravel(self.fits.ok)[curve] & (error > _SINGULAR * abs(value)) & (value != 0)
         error = np.where(singular, np.inf, error)
@@ -160,7 +160,7 @@ class _Profiler:
         for which in in_blocks(todo, points, 2 * _BLOCK):
             path = _Path(self, searches.take(which), first[which], quantity)
             step[which] = find_crossings(path.height, first[which], farthest[which], self.tol)
-        step = np.hypot(step, self.reach[curve] * np.where(log, sway / value, sway))
+        step = np.hypot(step, self.reach[curve] * np.where(log, held_error / value, held_error))
         return np.where(step >= room, bound, searches.at(step))
 
 
@@ -185,7 +185,7 @@ class _Apart(_Profiler):
         whole, self.estimates = self.estimates, estimates(self.fits)
         for name, (_, error) in evaluate(self.fits, quantities).items():
             self.estimates[name] = whole[name][0], error
-        self.sway = {  # the part of each error that the shared parameters cause
+        self.held_error = {  # the part of each error that the shared parameters cause
             name: np.sqrt(np.fmax(error**2 - self.estimates[name][1] ** 2, 0))
             for name, (_, error) in whole.items()
         }

@@ -9,7 +9,7 @@ from jaxfit.batch import periods
 from jaxfit.inference.derive import Quantity, note_key, notes_of
 from jaxfit.inference.fits import Fits
 from jaxfit.inference.likelihood import p_flat
-from jaxfit.status import Status, unknown
+from jaxfit.status import Status, require, unknown
 
 
 def columns_of(fits: Fits) -> list[tuple[str, Any]]:
@@ -63,8 +63,7 @@ def with_keys(columns: list[tuple[str, Any]], keys: Any, coords: Any = None) -> 
 
 
 def to_xarray(fits: Fits) -> Any:
-    import xarray
-
+    xarray = require("xarray", "arviz")
     like = xarray.DataArray(np.empty(fits.shape)) if fits.coords is None else fits.coords
     columns = columns_of(fits)
     fields = {name: (like.dims, np.asarray(a).reshape(fits.shape)) for name, a in columns}

@@ -45,8 +45,8 @@ def note_codes(dose: Any, lowest: Any, top: Any, xp: Any = np) -> Any:
     return 1 * (dose > top) + 2 * ((dose < lowest) & (dose <= top)) + 3 * xp.isnan(dose)
 
 
-def within_doses(dose: Any, lowest: Any, top: Any, xp: Any = jnp) -> Any:
-    return xp.where(note_codes(dose, lowest, top, xp) == 0, dose, xp.nan)
+def within_doses(dose: Any, lowest: Any, top: Any) -> Any:
+    return jnp.where(note_codes(dose, lowest, top, jnp) == 0, dose, jnp.nan)
 
 
 def _response(dose: Array, ec50: Array, slope: Array, of_log_odds: Callable) -> Array:

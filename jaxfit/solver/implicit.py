@@ -68,7 +68,7 @@ def _attach_jvp(setup: Setup, primals: tuple, tangents: tuple) -> tuple[Found, F
     found = attach(setup, *primals)  # by this same rule, so that it holds to any order
     # The selections come before and after the model, so that in either mode a failed curve's NaNs
     # are dropped rather than multiplied by zero.
-    nudge = jax.tree.map(
+    perturbation = jax.tree.map(
         lambda t: t if t.dtype == jax.dtypes.float0 else jnp.where(held.ok, t, 0), tangents[0]
     )
     residuals = _residuals(setup, inputs, found.params)
@@ -82,13 +82,13 @@ def _attach_jvp(setup: Setup, primals: tuple, tangents: tuple) -> tuple[Found, F
         return chi2, cov if setup.objective.absolute else cov * chi2 / held.dof
 
     slope = jax.jacfwd(cost)
-    pull = jax.jvp(partial(slope, found.params), (inputs,), (nudge,))[1]
+    pull = jax.jvp(partial(slope, found.params), (inputs,), (perturbation,))[1]
     inverse = _inverse(jax.jacfwd(slope)(found.params, inputs), held.bound)
     step = -(inverse * pull).sum(1)
     normal = jnp.where(held.kink, slope(found.params, inputs), 0)
     across = (inverse * normal).sum(1)
     step -= across * (normal * step).sum() / jnp.where(held.kink, (normal * across).sum(), 1)
-    moved = Found(step, *jax.jvp(statistics, (found.params, inputs), (step, nudge))[1])
+    moved = Found(step, *jax.jvp(statistics, (found.params, inputs), (step, perturbation))[1])
     return found, select(held.ok, moved, jax.tree.map(jnp.zeros_like, found))
 
 
@@ -131,14 +131,16 @@ def _residuals(setup: Setup, at: Inputs, solution: Array) -> Callable[[Array, In
 
     slopes = jnp.stack([jax.jacfwd(partial(along, i))(value) for i, value in enumerate(centre)], 1)
     bends = jax.jacfwd(jax.jacfwd(lambda values: predict(x, values, constants)))(centre)
-    sick = setup.function.pointwise & ~jnp.isfinite(bends).all((1, 2))
+    nonfinite = setup.function.pointwise & ~jnp.isfinite(bends).all((1, 2))
     level, slopes = predict(x, centre, constants), jnp.where(jnp.isfinite(slopes), slopes, 0)
 
     def residuals(params: Array, inputs: Inputs) -> Array:
         values, points = merge(params, inputs.values), inputs.points
-        safe = jax.tree.map(lambda column: jnp.where(sick, column[sick.argmin()], column), points.x)
+        safe = jax.tree.map(
+            lambda column: jnp.where(nonfinite, column[nonfinite.argmin()], column), points.x
+        )
         stand_in = level + (slopes * (values - centre)).sum(1)
-        mean = jnp.where(sick, stand_in, predict(safe, values, inputs.constants))
+        mean = jnp.where(nonfinite, stand_in, predict(safe, values, inputs.constants))
         return (points.y - mean) * points.weight
 
     return residuals

@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -56,6 +57,13 @@ def test_listed_columns_of_a_wide_table(fits):
     Path("wide.csv").write_text('name,low,"mid, raw",high\na,1,3,5.5\n')
     found = fits("""wide.csv --model line --x 0,1,2 --y 'low,"mid, raw",high' --by name""")
     assert found.slope[0] == pytest.approx(np.polyfit([0, 1, 2], [1, 3, 5.5], 1)[0])
+
+
+@pytest.mark.parametrize("flag", ["", "--invert-y"])
+def test_a_report_of_magnitudes_has_y_downwards(flag):
+    assert main(shlex.split(f"fit {LINE} --report page.html {flag}")) == 0
+    inverted = re.search(r'"invert_y": ?(\w+)', Path("page.html").read_text(encoding="utf-8"))
+    assert inverted[1] == ("true" if flag else "false")
 
 
 def test_output_report_and_summary(capsys):
@@ -147,6 +155,7 @@ def test_the_flags_are_the_keywords_of_fit_to_file():
     keywords = set(signature(fit_to_file).parameters)
     assert keywords - flags == {"on_result", "on_plates", "client", "keep_samples"}
     own = {"help", "traceback", "report", "summary", "scheduler", "clip_scale", "clip_readmit"}
+    own.add("invert_y")
     own |= {"rout"}
     assert flags - keywords == own
 

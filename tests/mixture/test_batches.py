@@ -2,6 +2,7 @@
 
 import pickle
 
+import matplotlib
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -143,7 +144,8 @@ def test_progress_is_shown_on_request(capsys):
 
 
 def test_arviz_agrees_on_the_diagnostics(grid):
-    arviz = pytest.importorskip("arviz")
+    import arviz
+
     data = grid.to_arviz()
     assert data.posterior["slope"].shape == (4, 500, 2, 3)
     for name in "slope", "outlier_log_variance":
@@ -152,7 +154,7 @@ def test_arviz_agrees_on_the_diagnostics(grid):
 
 
 def test_pictures_show_the_posterior(weak, grid):
-    pytest.importorskip("matplotlib").use("Agg")
+    matplotlib.use("Agg")
     dots = weak.plot().axes[0].collections[-1]
     np.testing.assert_array_equal(dots.get_offsets(), np.c_[hogg.x, hogg.y])
     np.testing.assert_array_equal(dots.get_array(), weak.outlier_probability)

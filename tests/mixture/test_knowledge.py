@@ -3,6 +3,7 @@
 import pickle
 
 import jax.numpy as jnp
+import matplotlib
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -67,7 +68,7 @@ def test_limits_with_a_known_sigma():
 
     default = line_with_limits(y, side)
     assert default.params["slope"] == pytest.approx(posterior.params["slope"], abs=0.05)
-    pytest.importorskip("matplotlib").use("Agg")
+    matplotlib.use("Agg")
     ax = default.plot().axes[0]
     arrows = {line.get_label(): line.get_xdata() for line in ax.lines}
     assert_array_equal(arrows["upper limit"], X[side > 0])

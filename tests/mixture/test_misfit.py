@@ -1,5 +1,6 @@
 """Misfit, rounding and runs of neighbours are not outliers."""
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -36,7 +37,7 @@ def test_a_rough_curve_gets_a_scatter_and_still_loses_its_stray_point():
     low, high = posterior.band(10, kind="prediction")
     np.testing.assert_allclose(high - low, 2 * 2.1 * np.array([0.1, spread]), rtol=0.15)
 
-    pytest.importorskip("matplotlib").use("Agg")
+    matplotlib.use("Agg")
     ends = posterior[1].plot().axes[0].containers[0].lines[2][0].get_segments()[0][:, 1]
     assert np.ptp(ends) / 2 == pytest.approx(spread, rel=0.15)
 
