@@ -126,6 +126,8 @@ def _read_several(model: Model, x: list[Any]) -> tuple[tuple, tuple]:
 def _check_plain_error(name: str, error: Any, values: Any) -> None:
     """A plain error is in the unit of its values, so they must have only one."""
     rows = values if error is not None and isinstance(values, list | tuple) else ()
+    if set(map(type, rows)) <= {np.ndarray}:  # far quicker than asking each for its unit
+        return
     units = {unit for row in rows if (unit := unit_of(row)) is not None}
     if len(units) > 1 and measure(name, error)[1] is None:
         listed = " and ".join(sorted(map(str, units)))

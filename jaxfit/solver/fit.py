@@ -70,6 +70,7 @@ def fit_chunk(
             linear=setup.linear,
             damped=setup.damped,
             least_squares=objective.cost_is_squares,
+            quasi_newton=setup.damped and not (setup.linear or setup.qr),
             stages=objective.stages(problem),
         )
 

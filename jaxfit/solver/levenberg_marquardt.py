@@ -14,7 +14,7 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
    to the minimum, in standard errors times the noise's variance (``_gauss_newton``).
 4. Stop if that distance is negligible, or if steps achieve nothing (``_stopping_status``).
 5. Damp the step until it fits the trust region and the bounds, which gives the next trial point
-   (``_next_trial``).
+   (``_next_trial``). Close to the minimum a better step is known (``_quasi_newton``).
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
 and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
@@ -26,6 +26,7 @@ store one.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +55,8 @@ _STALL_STEPS = 3  # steps without progress, after which a fit ends
 _CLOSE_ENOUGH = 1e-6  # the decrement, in variances, at which a fit that can go no further converged
 _ROUNDING_MARGIN = 10  # by which a model may round worse than its size suggests
 _LARGEST_COST_NOISE = 1e-3  # in variances, for a cost that is not a sum of squares
+_NEAR = 1.0  # the squared length of a step, in standard errors, over which the curvature is steady
+_MOST_GAIN = 10  # times the decrement, beyond which a quasi-Newton step is not believed
 
 
 class QuadraticModel(NamedTuple):
@@ -81,6 +84,7 @@ class Task(NamedTuple):
     linear: bool  # the quadratic model is exact
     damped: bool  # if not, this is Gauss-Newton, whose steps are only ever shortened
     least_squares: bool = True  # the cost is the sum of the rows' squared residuals
+    quasi_newton: bool = False  # the last steps allow for the curvature that JᵀJ lacks
     stages: Callable | None = None  # (task, state, stragglers): minimises by way of easier costs
 
 
@@ -164,8 +168,13 @@ def _iterate(task: Task, old: State) -> State:
     state = state._replace(status=status)
 
     trial = _next_trial(task, state, local, newton)
+    better, promised = None, 0
+    if task.quasi_newton:
+        better, point, promised = _quasi_newton(task, old, state, newton)
+        trial = jnp.where(better, point, trial)
     trial, step = once((trial, trial - state.params))
     predicted = task.groups.total(local.predicted_reduction(trial - local.origin))
+    predicted = predicted if better is None else jnp.where(better, promised, predicted)
     # A corrected step is held to what was predicted for it before the correction.
     predicted = jnp.where(state.corrected, old.predicted_reduction, predicted)
     bundle = _bundle_with_room(state, local, trial, newton)
@@ -447,6 +456,37 @@ def _next_trial(task: Task, state: State, local: _Local, newton: _GaussNewton) -
     if not task.damped:
         step *= jnp.minimum(1, state.radius / trust_region.length(step, state.scale, groups))
     return jnp.where(step <= to_low, task.low, jnp.where(step >= to_high, task.high, origin + step))
+
+
+def _quasi_newton(
+    task: Task, old: State, state: State, newton: _GaussNewton
+) -> tuple[Array, Array, Array]:
+    """The lanes that have a better trial point, that point, and its predicted reduction.
+
+    JᵀJ lacks the Hessian's term Σ rᵢ·∇²rᵢ, so Gauss-Newton converges only linearly. The last step s
+    changed the gradient g = Jᵀr by −y, which shows the true curvature along s. One BFGS update of
+    (JᵀJ)⁻¹ takes that in (Nocedal and Wright, "Numerical Optimization", equation 6.17):
+
+        α = sᵀg / sᵀy,   d = (JᵀJ)⁻¹(g − αy),   step = d + (α − yᵀd / sᵀy)·s.
+
+    After a refused trial y is zero, and no lane has one.
+    """
+    groups = task.groups
+    g = gradient(state.quadratic.system, groups)
+    s, y = once((jnp.where(newton.held, 0, old.step), gradient(old.quadratic.system, groups) - g))
+    curvature = once(groups.dot(s, y))
+    alpha = once(groups.dot(s, g) / curvature)
+    d = newton.factors.apply(g - alpha * y, groups)
+    step = once(d + (alpha - groups.dot(y, d) / curvature) * s)
+    point, predicted = state.params + step, once(groups.dot(g, step))
+
+    near = (curvature > 0) & (curvature < _NEAR * _variance(task, state))
+    inside = newton.held | ((point > task.low) & (point < task.high))
+    if task.max_step is not None:
+        inside &= (jnp.abs(step) < task.max_step) & ~newton.outdated
+    fits = groups.dot(state.scale * step, state.scale * step) < state.radius**2
+    fits &= ~groups.anywhere(~reduce(jnp.logical_and, inside))
+    return once(near & fits & (predicted < _MOST_GAIN * newton.decrement)), point, predicted
 
 
 # Minimising again and again, as clipping and a robust loss's scale do
