@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfit._backend.programs import Layout, Program
 from jaxfit.batch.packing import EMPTY
@@ -108,24 +108,16 @@ class Stage:
         return self.block
 
     def _fill_ragged(self, starts: np.ndarray, lengths: np.ndarray) -> None:
-        """A few chunks at a time, so that they are transposed from a copy in the cache."""
-        step = max(_CACHED // max(lengths.max() * self.layout.lanes, 1), 1)
-        for begin in range(0, len(starts), step):
-            piece = slice(begin, min(begin + step, len(starts)))
-            if longest := int(lengths[piece].max()):
-                for source, buffer in self.point_pairs:
-                    buffer[piece, :longest] = _runs(source, starts[piece], longest).swapaxes(1, -1)
-
-
-def _runs(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    """So many values from each start, on a last axis. A curve's length masks those past its end."""
-    last = len(values) - length
-    shape, strides = (last + 1, *values.shape[1:], length), (*values.strides, values.strides[0])
-    taken = as_strided(values, shape, strides, writeable=False)[np.minimum(starts, last)]
-    if starts.max() > last:
-        for lane in zip(*np.nonzero(starts > last), strict=True):
-            taken[lane] = np.roll(taken[lane], last - starts[lane], -1)
-    return taken
+        longest = lengths.max()
+        if not longest:
+            return
+        for source, buffer in self.point_pairs:
+            # Reading past a curve's end is harmless: its length masks what was read.
+            last = len(source) - longest
+            taken = sliding_window_view(source, longest, 0)[np.minimum(starts, last)]
+            for lane in zip(*np.nonzero(starts > last), strict=True):
+                taken[lane] = np.roll(taken[lane], last - starts[lane], -1)
+            buffer[: len(starts), :longest] = taken.swapaxes(1, -1)
 
 
 def _transpose(chunks: np.ndarray, into: np.ndarray) -> None:

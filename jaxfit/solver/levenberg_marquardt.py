@@ -14,7 +14,7 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
    to the minimum, in standard errors times the noise's variance (``_gauss_newton``).
 4. Stop if that distance is negligible, or if steps achieve nothing (``_stopping_status``).
 5. Damp the step until it fits the trust region and the bounds, which gives the next trial point
-   (``_next_trial``). Close to the minimum a better step is known (``_quasi_newton``).
+   (``_next_trial``). Close to the minimum it is first made a quasi-Newton step (``_with_secant``).
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
 and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
@@ -26,7 +26,6 @@ store one.
 """
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -167,14 +166,14 @@ def _iterate(task: Task, old: State) -> State:
     status = jnp.where(state.status == RUNNING, _stopping_status(task, state), state.status)
     state = state._replace(status=status)
 
-    trial = _next_trial(task, state, local, newton)
-    better, promised = None, 0
     if task.quasi_newton:
-        better, point, promised = _quasi_newton(task, old, state, newton)
-        trial = jnp.where(better, point, trial)
+        newton = _with_secant(task, old, state, newton)
+    trial = _next_trial(task, state, local, newton)
     trial, step = once((trial, trial - state.params))
     predicted = task.groups.total(local.predicted_reduction(trial - local.origin))
-    predicted = predicted if better is None else jnp.where(better, promised, predicted)
+    if newton.updated is not None:  # at the minimum of any quadratic model it is stepᵀJᵀr
+        along = task.groups.dot(step, gradient(local.system, task.groups))
+        predicted = jnp.where(newton.updated, along, predicted)
     # A corrected step is held to what was predicted for it before the correction.
     predicted = jnp.where(state.corrected, old.predicted_reduction, predicted)
     bundle = _bundle_with_room(state, local, trial, newton)
@@ -299,6 +298,7 @@ class _GaussNewton(NamedTuple):
     ridge: Array  # (P, C): the least damping for the step that is taken
     outdated: Array | bool = False  # ``factors`` had too much more ridge to serve for that step
     weights: Array | None = None  # (K, C): of the cuts
+    updated: Array | None = None  # the lanes whose step ``_with_secant`` has replaced
 
 
 def _gauss_newton(task: Task, state: State, local: _Local) -> _GaussNewton:
@@ -335,6 +335,30 @@ def _solve_within_bounds(
     step = kinks.gauss_newton(system, cuts, groups, on_bounds, ridge, running)
     decrement = step.decrement(system, cuts, ridge, groups)
     return _GaussNewton(step.factors, decrement, step.held, none, weights=step.weights)
+
+
+def _with_secant(task: Task, old: State, state: State, newton: _GaussNewton) -> _GaussNewton:
+    """Close to the minimum, a quasi-Newton step in the place of the Gauss-Newton one.
+
+    JᵀJ lacks the Hessian's term Σ rᵢ·∇²rᵢ, so Gauss-Newton converges only linearly. The last step s
+    changed g = Jᵀr by −y, which shows the true curvature along s. One BFGS update of (JᵀJ)⁻¹ takes
+    that in (Nocedal and Wright, "Numerical Optimization", equation 6.17):
+
+        α = sᵀg / sᵀy,   d = (JᵀJ)⁻¹(g − αy),   step = d + (α − yᵀd / sᵀy)·s.
+
+    After a refused trial y is zero, and nothing changes. The stopping tests never read this step.
+    """
+    groups, factors = task.groups, newton.factors
+    g = gradient(state.quadratic.system, groups)
+    s, y = jnp.where(newton.held, 0, old.step), gradient(old.quadratic.system, groups) - g
+    curvature = once(groups.dot(s, y))
+    alpha = groups.dot(s, g) / curvature
+    d = factors.apply(g - alpha * y, groups)
+    step = d + (alpha - groups.dot(y, d) / curvature) * s
+    near = (curvature > 0) & (curvature < _NEAR * _variance(task, state))
+    updated = once(near & (groups.dot(g, step) < _MOST_GAIN * newton.decrement))
+    step = once(jnp.where(updated, step, factors.step))
+    return newton._replace(factors=factors._replace(step=step), updated=updated)
 
 
 def _with_progress(task: Task, old: State, state: State, newton: _GaussNewton) -> State:
@@ -456,37 +480,6 @@ def _next_trial(task: Task, state: State, local: _Local, newton: _GaussNewton) -
     if not task.damped:
         step *= jnp.minimum(1, state.radius / trust_region.length(step, state.scale, groups))
     return jnp.where(step <= to_low, task.low, jnp.where(step >= to_high, task.high, origin + step))
-
-
-def _quasi_newton(
-    task: Task, old: State, state: State, newton: _GaussNewton
-) -> tuple[Array, Array, Array]:
-    """The lanes that have a better trial point, that point, and its predicted reduction.
-
-    JᵀJ lacks the Hessian's term Σ rᵢ·∇²rᵢ, so Gauss-Newton converges only linearly. The last step s
-    changed the gradient g = Jᵀr by −y, which shows the true curvature along s. One BFGS update of
-    (JᵀJ)⁻¹ takes that in (Nocedal and Wright, "Numerical Optimization", equation 6.17):
-
-        α = sᵀg / sᵀy,   d = (JᵀJ)⁻¹(g − αy),   step = d + (α − yᵀd / sᵀy)·s.
-
-    After a refused trial y is zero, and no lane has one.
-    """
-    groups = task.groups
-    g = gradient(state.quadratic.system, groups)
-    s, y = once((jnp.where(newton.held, 0, old.step), gradient(old.quadratic.system, groups) - g))
-    curvature = once(groups.dot(s, y))
-    alpha = once(groups.dot(s, g) / curvature)
-    d = newton.factors.apply(g - alpha * y, groups)
-    step = once(d + (alpha - groups.dot(y, d) / curvature) * s)
-    point, predicted = state.params + step, once(groups.dot(g, step))
-
-    near = (curvature > 0) & (curvature < _NEAR * _variance(task, state))
-    inside = newton.held | ((point > task.low) & (point < task.high))
-    if task.max_step is not None:
-        inside &= (jnp.abs(step) < task.max_step) & ~newton.outdated
-    fits = groups.dot(state.scale * step, state.scale * step) < state.radius**2
-    fits &= ~groups.anywhere(~reduce(jnp.logical_and, inside))
-    return once(near & fits & (predicted < _MOST_GAIN * newton.decrement)), point, predicted
 
 
 # Minimising again and again, as clipping and a robust loss's scale do
