@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
+from jaxfit._backend.routines import on_accelerator
 from jaxfit._backend.sums import SUM, Tiling, fold
 from jaxfit.parameters import Box
 from jaxfit.solver import clipping
@@ -49,7 +50,7 @@ def fit_chunk(
         unsettled &= ~(parameters.has_prior(inputs) & objective.absolute)
     status = _first_status(bad | _is_unusable(problem, summary, box), summary, unsettled, groups)
     form = QRFactor if setup.qr else NormalEquations
-    state = lm.begin(coordinates.inward(start), status, form, setup.kinks)
+    state = lm.begin(coordinates.inward(start), status, form, setup.kinks, _secant_pays(setup))
     stragglers = (status == lm.RUNNING).sum() * settings.straggler_share
     magnitude = None if objective.quadratic else _typical_magnitude(problem)
 
@@ -70,7 +71,6 @@ def fit_chunk(
             linear=setup.linear,
             damped=setup.damped,
             least_squares=objective.cost_is_squares,
-            quasi_newton=setup.damped and not (setup.linear or setup.qr),
             stages=objective.stages(problem),
         )
 
@@ -93,6 +93,15 @@ def fit_chunk(
     if setup.clip:
         return clipping.report(solution, mask, offered, points)
     return solution, None
+
+
+def _secant_pays(setup: Setup) -> bool:
+    """Whether to end with quasi-Newton steps, which save least squares a tenth of its iterations.
+
+    They made robust and global fits slower, and have not been timed on a GPU.
+    """
+    plain = setup.objective.quadratic and not setup.parameters.n_shared
+    return plain and setup.damped and not (setup.linear or setup.qr or on_accelerator())
 
 
 def _is_unusable(problem: Problem, summary: Summary, box: Box) -> Array:

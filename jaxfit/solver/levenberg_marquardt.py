@@ -14,7 +14,7 @@ where the bracket is the *predicted reduction*. Each ``_iterate`` is one pass ov
    to the minimum, in standard errors times the noise's variance (``_gauss_newton``).
 4. Stop if that distance is negligible, or if steps achieve nothing (``_stopping_status``).
 5. Damp the step until it fits the trust region and the bounds, which gives the next trial point
-   (``_next_trial``). Close to the minimum it is first made a quasi-Newton step (``_with_secant``).
+   (``_next_trial``). Close to the minimum it may be a quasi-Newton step (``_with_secant``).
 
 Steps 2 and 5 follow MINPACK's ``lmder`` (Moré, "The Levenberg-Marquardt algorithm: implementation
 and theory", Lecture Notes in Mathematics 630). The QR pass, which only the curves in doubt reach,
@@ -55,7 +55,9 @@ _CLOSE_ENOUGH = 1e-6  # the decrement, in variances, at which a fit that can go 
 _ROUNDING_MARGIN = 10  # by which a model may round worse than its size suggests
 _LARGEST_COST_NOISE = 1e-3  # in variances, for a cost that is not a sum of squares
 _NEAR = 1.0  # the squared length of a step, in standard errors, over which the curvature is steady
-_MOST_GAIN = 10  # times the decrement, beyond which a quasi-Newton step is not believed
+_MOST_GAIN = (
+    10  # the factor by which a quasi-Newton step may gain more, or less, than the decrement
+)
 
 
 class QuadraticModel(NamedTuple):
@@ -83,7 +85,6 @@ class Task(NamedTuple):
     linear: bool  # the quadratic model is exact
     damped: bool  # if not, this is Gauss-Newton, whose steps are only ever shortened
     least_squares: bool = True  # the cost is the sum of the rows' squared residuals
-    quasi_newton: bool = False  # the last steps allow for the curvature that JᵀJ lacks
     stages: Callable | None = None  # (task, state, stragglers): minimises by way of easier costs
 
 
@@ -97,6 +98,7 @@ class State(NamedTuple):
     scale: Array  # (P, C): D, the largest norm that each column of J has had
     radius: Array  # of the trust region |D·step| <= radius
     decrement: Array  # the Gauss-Newton step's predicted reduction
+    newton_step: Array | None  # (P, C): that step, where the last steps are quasi-Newton
     stagnant: Array  # steps since there was measurable progress
     trial: Array  # (P, C): the point to evaluate next
     step: Array  # (P, C): trial − params, which costs a GPU a launch to work out again
@@ -112,7 +114,11 @@ def select(condition: Array, yes: Any, no: Any) -> Any:
 
 
 def begin(
-    start: Array, status: Array, form: Callable[[Array], System], follow_kinks: bool = False
+    start: Array,
+    status: Array,
+    form: Callable[[Array], System],
+    follow_kinks: bool = False,
+    secant: bool = False,
 ) -> State:
     """The state whose first iteration evaluates ``start``. ``form`` is the type of its system."""
     zero, size, count = jnp.zeros_like(start[0]), len(start) + 1, jnp.zeros_like(status)
@@ -126,6 +132,7 @@ def begin(
         scale=zeros,
         radius=zero,
         decrement=zero,
+        newton_step=zeros if secant else None,
         stagnant=count,
         trial=start,
         step=zeros,
@@ -139,7 +146,8 @@ def begin(
 def restart(state: State, start: Array) -> State:
     """``begin`` again in the same way, with every lane running."""
     running = jnp.full_like(state.status, RUNNING)
-    return begin(start, running, type(state.quadratic.system), state.bundle is not None)
+    form, secant = type(state.quadratic.system), state.newton_step is not None
+    return begin(start, running, form, state.bundle is not None, secant)
 
 
 def minimize(task: Task, state: State, stragglers: Array) -> State:
@@ -166,7 +174,8 @@ def _iterate(task: Task, old: State) -> State:
     status = jnp.where(state.status == RUNNING, _stopping_status(task, state), state.status)
     state = state._replace(status=status)
 
-    if task.quasi_newton:
+    if old.newton_step is not None:
+        state = state._replace(newton_step=newton.factors.step)
         newton = _with_secant(task, old, state, newton)
     trial = _next_trial(task, state, local, newton)
     trial, step = once((trial, trial - state.params))
@@ -346,19 +355,22 @@ def _with_secant(task: Task, old: State, state: State, newton: _GaussNewton) -> 
 
         α = sᵀg / sᵀy,   d = (JᵀJ)⁻¹(g − αy),   step = d + (α − yᵀd / sᵀy)·s.
 
-    After a refused trial y is zero, and nothing changes. The stopping tests never read this step.
+    JᵀJ has hardly changed, so (JᵀJ)⁻¹y is the difference of the last two Gauss-Newton steps. After
+    a refused trial y is zero, and nothing is updated. The stopping tests never read this step.
     """
-    groups, factors = task.groups, newton.factors
+    assert old.newton_step is not None
+    groups, plain, s = task.groups, newton.factors.step, old.step
     g = gradient(state.quadratic.system, groups)
-    s, y = jnp.where(newton.held, 0, old.step), gradient(old.quadratic.system, groups) - g
-    curvature = once(groups.dot(s, y))
+    y = gradient(old.quadratic.system, groups) - g
+    curvature = groups.dot(s, y)
     alpha = groups.dot(s, g) / curvature
-    d = factors.apply(g - alpha * y, groups)
-    step = d + (alpha - groups.dot(y, d) / curvature) * s
-    near = (curvature > 0) & (curvature < _NEAR * _variance(task, state))
-    updated = once(near & (groups.dot(g, step) < _MOST_GAIN * newton.decrement))
-    step = once(jnp.where(updated, step, factors.step))
-    return newton._replace(factors=factors._replace(step=step), updated=updated)
+    d = plain - alpha * (old.newton_step - plain)
+    step = jnp.where(newton.held, 0, d + (alpha - groups.dot(y, d) / curvature) * s)
+    gain = groups.dot(g, step) / newton.decrement
+    updated = (curvature > 0) & (curvature < _NEAR * _variance(task, state)) & ~old.corrected
+    updated = once(updated & (gain > 1 / _MOST_GAIN) & (gain < _MOST_GAIN))
+    step = once(jnp.where(updated, step, plain))
+    return newton._replace(factors=newton.factors._replace(step=step), updated=updated)
 
 
 def _with_progress(task: Task, old: State, state: State, newton: _GaussNewton) -> State:
