@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from common import decay, decays, numpy_decay, scipy_fit, values
 
 import jaxfit
+from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
 
 
 def misfits(curves):
@@ -22,11 +22,11 @@ def test_large_residuals_do_not_slow_the_last_steps():
     assert quick.iterations.max() < 0.7 * plain.iterations.max()
 
 
-@pytest.mark.parametrize("lowest", [0, 0.3])
+@pytest.mark.parametrize("lowest", [-9, 0.3])
 def test_they_end_at_scipys_minimum_with_its_errors(lowest):
     x, y, sigma = misfits(20)
     result = jaxfit.fit(decay, x, y, sigma, p0=[10, 0.5], bounds={"rate": (lowest, None)})
-    assert (result.params["rate"] == lowest).any() == bool(lowest)
+    assert (result.params["rate"] == lowest).any() == (lowest > 0)
     box = [-np.inf, lowest], np.inf
     for i, curve in enumerate(zip(x, y, sigma, strict=True)):
         expected = scipy_fit(numpy_decay, *curve, [10, 0.5], bounds=box)
