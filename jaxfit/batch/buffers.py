@@ -15,6 +15,7 @@ from jaxfit.data.curves import Curves
 from jaxfit.solver.points import Chunk
 
 _CACHED = 2**15  # values that fit the processor's cache with room to spare
+_SCATTERED = 256  # curves out of order, from which it pays to store their results row by row
 
 
 class Block(NamedTuple):
@@ -32,7 +33,7 @@ class Block(NamedTuple):
         count, first = int(np.count_nonzero(filled)), int(flat[0])
         if (flat[:count] == np.arange(first, first + count)).all():
             return cls(slots, count, slice(count), slice(first, first + count))
-        return cls(slots, count, filled, flat[filled])
+        return cls(slots, count, slice(count) if filled[:count].all() else filled, flat[filled])
 
     def trim(
         self, table: jax.Array, points: jax.Array | None, lengths: np.ndarray
@@ -168,7 +169,11 @@ class Outputs:
         points: np.ndarray | None,
     ) -> None:
         """From these lanes of a ``(rows, lanes)`` table and of ``(lanes, width)`` points."""
-        self.table[:, positions] = table[:, lanes]
+        if isinstance(positions, slice) or len(positions) < _SCATTERED:
+            self.table[:, positions] = table[:, lanes]
+        else:  # NumPy would go a column at a time, and miss the cache at each value
+            for row, found in zip(self.table, table, strict=True):
+                row[positions] = found[lanes]
         if self.points is None or points is None:
             return
         lengths = self.lengths[positions]
