@@ -55,9 +55,7 @@ _CLOSE_ENOUGH = 1e-6  # the decrement, in variances, at which a fit that can go 
 _ROUNDING_MARGIN = 10  # by which a model may round worse than its size suggests
 _LARGEST_COST_NOISE = 1e-3  # in variances, for a cost that is not a sum of squares
 _NEAR = 1.0  # the squared length of a step, in standard errors, over which the curvature is steady
-_MOST_GAIN = (
-    10  # the factor by which a quasi-Newton step may gain more, or less, than the decrement
-)
+_MOST_GAIN = 10  # the factor by which a quasi-Newton step's gain may differ from the decrement
 
 
 class QuadraticModel(NamedTuple):
