@@ -1,7 +1,9 @@
 """Times jaxfit beside its peers, in one run. Run nothing else meanwhile."""
 
 import argparse
+import os
 import warnings
+from tempfile import TemporaryDirectory
 
 import jaxfit
 from benchmarks import cold, matrix, peers, standard
@@ -16,6 +18,7 @@ parser.add_argument("--chart", metavar="FILE.png", help="draw the standard workl
 arguments = parser.parse_args()
 
 warnings.simplefilter("ignore", jaxfit.FitWarning)
+os.environ["JAXFIT_CACHE_DIR"] = (empty := TemporaryDirectory()).name  # so that first calls compile
 describe_machine()
 for name in arguments.parts or PARTS:
     found = PARTS[name].main(arguments.quick)

@@ -1,11 +1,15 @@
-"""The command on the real catalogs, as a whole process, beside a pandas and SciPy script."""
+"""New processes: a first fit, and the command on real catalogs beside a pandas and SciPy script."""
 
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
-from benchmarks import catalogs
+import jax.numpy as jnp
+
+import jaxfit
+from benchmarks import catalogs, workloads
 from benchmarks.timing import heading, once, row
 
 JOBS = {
@@ -16,7 +20,19 @@ JOBS = {
 }
 
 
+def first_fit(name):
+    """Print the seconds of a process's first fit, once all is imported."""
+    work = workloads.STANDARD[name](100)
+    print(once(partial(jaxfit.fit, work.model(jnp), *work[1:4], p0=work.p0))[0])
+
+
 def main(quick):
+    heading("A first fit in a new process", "Workload", "Empty cache", "Seen before", "Ratio")
+    for name in workloads.STANDARD:
+        script = ["-c", f"from benchmarks.cold import first_fit; first_fit({name!r})"]
+        with tempfile.TemporaryDirectory() as folder:
+            first, second = (float(_process(script, folder)[1].stdout) for _ in range(2))
+        row(name, f"{first:.1f} s", f"{second:.2f} s", f"{second / first:.2f}")
     if not catalogs.FOLDER.is_dir():
         return print("\nThe cold start needs the reference data: set JAXFIT_REFERENCE_DATA.")
     heading("A whole process", "Catalog", "SciPy script", "First run, empty cache", "Second run")
@@ -34,7 +50,7 @@ def main(quick):
                 f"{folder}/fits.csv",
             ]
             seconds = [
-                _process(arguments, folder) for arguments in (["-c", script], command, command)
+                _process(arguments, folder)[0] for arguments in (["-c", script], command, command)
             ]
         row(file, *(f"{each:.1f} s" for each in seconds))
 
@@ -42,4 +58,4 @@ def main(quick):
 def _process(arguments, cache):
     environment = {**os.environ, "JAXFIT_CACHE_DIR": cache}
     options = {"env": environment, "check": True, "capture_output": True}
-    return once(lambda: subprocess.run([sys.executable, *arguments], **options))[0]
+    return once(lambda: subprocess.run([sys.executable, *arguments], **options))
