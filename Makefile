@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CUDA_VENV ?= .venv-cuda
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist loadfile
 
-.PHONY: demo test test-slow test-install test-cuda lint site bench bench-cuda cuda-environment \
+.PHONY: demo test test-slow test-install test-lsdb test-cuda lint site bench bench-cuda cuda-environment \
 	accuracy reference
 
 demo: $(VENV)/has-plot
@@ -19,6 +19,10 @@ test-slow: $(VENV)/has-test
 # Builds a wheel, and uses it with no extras in a new environment outside the checkout.
 test-install: $(VENV)/has-test
 	$(BIN)/python -m pytest tests/install
+
+test-lsdb:
+	$(MAKE) --no-print-directory VENV=.venv-lsdb .venv-lsdb/has-test-lsdb
+	.venv-lsdb/bin/python -m pytest tests/lsdb
 
 # These two compile for NVIDIA's cards, and need none. Their environment takes about 6 GB.
 test-cuda: cuda-environment

@@ -49,7 +49,9 @@ def simulate(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def numpyro_model(x: Any, y: Any, sigma: Any) -> None:
-    intercept, slope, fraction, mean, log_variance = map(numpyro.sample, PRIORS, PRIORS.values())
+    intercept, slope, fraction, mean, log_variance = map(
+        numpyro.sample, PRIORS, PRIORS.values(), strict=False
+    )
     near = dist.Normal(intercept + slope * x, sigma).log_prob(y) + jnp.log1p(-fraction)
     far = dist.Normal(mean, jnp.sqrt(jnp.exp(log_variance) + sigma**2)).log_prob(y)
     numpyro.factor("y", jnp.logaddexp(near, far + jnp.log(fraction)).sum())

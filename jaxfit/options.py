@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from numbers import Integral, Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from jaxfit.solver.problem import Settings
 from jaxfit.status import unknown
 
 MOST_STARTS = 10_000
-
-F = TypeVar("F", bound=Callable)
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ _BY_PARAMETER = {
 }
 
 
-def checks_keywords(refusals: Mapping[str, str] | None = None) -> Callable[[F], F]:
+def checks_keywords[F: Callable](refusals: Mapping[str, str] | None = None) -> Callable[[F], F]:
     """A decorator that suggests the keyword that was meant, or gives its reason in ``refusals``."""
 
     def decorate(function: Any) -> Any:

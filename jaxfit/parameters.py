@@ -8,6 +8,8 @@ inputs for each curve, shaped ``(all parameters, curves)``:
 - with priors, ``prior_mean`` and ``prior_weight``, which is 1/width, or zero for no prior.
 """
 
+import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from numpyro import distributions as dist
 
 from jaxfit._backend.routines import once, pick, placed
 
@@ -25,6 +28,11 @@ if TYPE_CHECKING:
     from jaxfit.solver.points import Summary
 
 LOG_STEP = 2.0  # a logarithm changes by at most this in a step, so its parameter by e²
+
+
+def signature_of(function: Callable) -> inspect.Signature:
+    """With its annotations unevaluated: they may name types that only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING)
 
 
 class Prior(NamedTuple):
@@ -61,8 +69,6 @@ class Prior(NamedTuple):
         if isinstance(prior, tuple | list) and len(prior) == 2:
             low, high = prior
             return cls(low=-np.inf if low is None else low, high=np.inf if high is None else high)
-        from numpyro import distributions as dist
-
         match prior:
             case dist.ExpandedDistribution():
                 return cls.of(prior.base_dist, name)

@@ -12,6 +12,17 @@ from jaxfit.inference.fits import Fits, bounds_of, is_bounded, totals_to_remembe
 from jaxfit.models.base import Model
 from jaxfit.options import checks_keywords
 from jaxfit.status import count_statuses
+lazy from jaxfit.inference.bands import band
+lazy from jaxfit.inference.compare import compare_fits
+lazy from jaxfit.inference.derive import covariance_with_ties, read_quantities, with_quantities
+lazy from jaxfit.inference.diagnostics import Diagnostics
+lazy from jaxfit.inference.intervals import interval
+lazy from jaxfit.inference.inverse import invert
+lazy from jaxfit.inference.likelihood import information_criterion, p_flat
+lazy from jaxfit.inference.screening import hit_columns
+lazy from jaxfit.inference.summary import summary
+lazy from jaxfit.inference.tables import columns_of, to_xarray, with_keys
+lazy from jaxfit.plot import Style, plot_fits
 
 if TYPE_CHECKING:
     import pandas
@@ -21,10 +32,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxfit.inference.compare import Comparison
-    from jaxfit.inference.diagnostics import Diagnostics
     from jaxfit.inference.inverse import Inverse
-
-# The modules behind the methods are imported on first use, to keep `fit` quick to load.
 
 
 class FitResult:
@@ -81,8 +89,6 @@ class FitResult:
         """``(..., P, P)``: the covariance of the parameters, in the order of ``names``."""
         covariance = self._fits.covariance
         if self.model.ties:
-            from jaxfit.inference.derive import covariance_with_ties
-
             covariance = covariance_with_ties(self._fits)
         return covariance.transpose(2, 0, 1).reshape(*self.shape, *covariance.shape[:2])
 
@@ -152,22 +158,16 @@ class FitResult:
     @cached_property
     def p_flat(self) -> np.ndarray:
         """``(...)``: the p-value of the fit against a constant."""
-        from jaxfit.inference.likelihood import p_flat
-
         return self._fits.shaped(p_flat(self._fits))
 
     @cached_property
     def aic(self) -> np.ndarray:
         """``(...)``: Akaike's criterion, as statsmodels counts it. NaN for a robust ``loss``."""
-        from jaxfit.inference.likelihood import information_criterion
-
         return self._fits.shaped(information_criterion(self._fits, "aic"))
 
     @cached_property
     def bic(self) -> np.ndarray:
         """``(...)``: the Bayesian information criterion, likewise."""
-        from jaxfit.inference.likelihood import information_criterion
-
         return self._fits.shaped(information_criterion(self._fits, "bic"))
 
     @property
@@ -228,8 +228,6 @@ class FitResult:
         >>> print(standards.invert([4, 9]).x.round(6))
         [1.5 nan]
         """
-        from jaxfit.inference.inverse import invert
-
         return invert(self._fits, y, which, kind, sigma, replicates)
 
     def hits(self, fdr: float = 0.05, min_effect: float | None = None) -> "pandas.DataFrame":
@@ -246,9 +244,6 @@ class FitResult:
         min_effect
             The least size of effect that is called, in the unit of y.
         """
-        from jaxfit.inference.screening import hit_columns
-        from jaxfit.inference.tables import with_keys
-
         table = with_keys(hit_columns(self._fits, fdr, min_effect), self.keys, self._fits.coords)
         return table.to_pandas(integer_object_nulls=True)
 
@@ -271,8 +266,6 @@ class FitResult:
         >>> print(result.params["root"].round(6))
         2.0
         """
-        from jaxfit.inference.derive import read_quantities, with_quantities
-
         return FitResult(with_quantities(self._fits, read_quantities(self._fits, names, functions)))
 
     def band(
@@ -298,8 +291,6 @@ class FitResult:
         sigma, trials : broadcast against x
             Those of the new points. By default they are typical of the curve's fitted points.
         """
-        from jaxfit.inference.bands import band
-
         return band(self._fits, x, level, kind, sigma, trials, offset)
 
     def interval(
@@ -324,14 +315,10 @@ class FitResult:
         samples, seed
             The bootstrap's number of data sets (999), and its seed (that of the fit).
         """
-        from jaxfit.inference.intervals import interval
-
         return interval(self._fits, level, method, samples, seed)
 
     def diagnostics(self) -> "Diagnostics":
         """Tests of each fit and of each point's influence, by attribute, by key or as a table."""
-        from jaxfit.inference.diagnostics import Diagnostics
-
         return Diagnostics(self._fits)
 
     def summary(self, level: float = 0.95) -> str:
@@ -342,8 +329,6 @@ class FitResult:
         level
             That of the intervals.
         """
-        from jaxfit.inference.summary import summary
-
         return summary(self._fits, level)
 
     @checks_keywords()
@@ -390,16 +375,12 @@ class FitResult:
         xlabel, ylabel
             The names of the axes.
         """
-        from jaxfit.plot import Style, plot_fits
-
         below = ax is None if residuals is None else residuals
         style = Style(band, level, below, xscale, fold, invert_y, xlabel, ylabel)
         return plot_fits(self._fits, style, curves=curves, ax=ax, limit=limit, columns=columns)
 
     def to_arrow(self) -> "pyarrow.Table":
         """A table with a row per curve: its keys, ``NAME`` and ``NAME_err``, then statistics."""
-        from jaxfit.inference.tables import columns_of, with_keys
-
         return with_keys(columns_of(self._fits), self.keys, self._fits.coords)
 
     def to_pandas(self) -> "pandas.DataFrame":
@@ -408,8 +389,6 @@ class FitResult:
 
     def to_xarray(self) -> "xarray.Dataset":
         """The same columns, on the coordinates of the DataArray that was fitted."""
-        from jaxfit.inference.tables import to_xarray
-
         return to_xarray(self._fits)
 
     def with_keys(self, keys: "pyarrow.Table | None") -> "FitResult":
@@ -510,8 +489,6 @@ def compare(a: FitResult, b: FitResult) -> "Comparison":
     >>> print(comparison.test, comparison.p_value < 0.001, comparison.delta_aic < 0)
     F True True
     """
-    from jaxfit.inference.compare import compare_fits
-
     for result in a, b:
         if not isinstance(result, FitResult):
             raise TypeError(f"compare takes two results of a fit, not a {type(result).__name__}.")

@@ -75,10 +75,3 @@ def test_zero_points():
     found = run("zero_points")
     assert_allclose(found["learned"], found["truth"], atol=0.01)
     assert_allclose(found["history"][-1], 1, atol=0.06)
-
-
-def test_lsdb_partitions():
-    pytest.importorskip("lsdb")
-    found = runpy.run_path(str(EXAMPLES / "lsdb_partitions.py"), run_name="__main__")
-    assert len(found["fits"]) == 2000
-    assert 0.63 < found["within"] < 0.73

@@ -68,7 +68,7 @@ def _folder() -> Path | None:
         folder = (Path(root).expanduser() if root else user_cache_path("jaxfit")) / "programs"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
-    except (OSError, RuntimeError):  # the second is for a user with no home
+    except OSError, RuntimeError:  # the second is for a user with no home
         return None
     private = os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
     return folder if private else None

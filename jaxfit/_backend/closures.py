@@ -199,7 +199,7 @@ class _Copier:
             new = self._named(scope, names)
         parts = [function.__defaults__, function.__closure__, function.__kwdefaults__]
         copies = list(map(self._copy, parts))
-        if not new and all(map(operator.is_, parts, copies)):
+        if not new and all(map(operator.is_, parts, copies, strict=False)):
             return function
         copy = FunctionType(function.__code__, scope | new if new else scope, None, *copies[:2])
         copy.__kwdefaults__ = copies[2]

@@ -44,7 +44,7 @@ def key(device: Any, *parts: Any) -> str | None:
     """A hash of the parts and of all else that shapes a program there. None if one is opaque."""
     try:
         described = describe(parts)
-    except (_Opaque, RecursionError):
+    except _Opaque, RecursionError:
         return None
     settings = {**jax.config.values, "XLA_FLAGS": os.environ.get("XLA_FLAGS")}
     # If the source was edited since it was imported, this process runs neither version for certain.

@@ -17,7 +17,6 @@ from jaxfit._backend.routines import ROUTINE_OPTIONS, for_accelerator, once, rou
 from jaxfit._backend.sums import Tiling
 from jaxfit._backend.tracing import explaining
 
-_VERSION = tuple(int(part) for part in jax.__version__.split(".")[:2])
 # Tracing holds the GIL and compiling does not. By taking turns, threads overlap the two.
 _TRACING = RLock()
 GPU_OPTIONS = {
@@ -188,6 +187,4 @@ def compiler_options(device: Any, tiling: Tiling) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     if tiling.compiled_whole:
         options |= ROUTINE_OPTIONS
-    if _VERSION < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False  # the older emitters compile faster
     return options

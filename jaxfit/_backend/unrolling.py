@@ -118,7 +118,11 @@ class _Unroller:
             if name in _ELEMENTWISE:
                 entries = np.broadcast_arrays(*map(self._split, operands))
                 bind = partial(eqn.primitive.bind, **params)
-                return [_entries(map(bind, *(each.flat for each in entries)), outputs[0][:-1])]
+                return [
+                    _entries(
+                        map(bind, *(each.flat for each in entries), strict=False), outputs[0][:-1]
+                    )
+                ]
         split = name == "stack" or any(isinstance(each, _Entries) for each in operands)
         if split and all(map(self._is_few, (*inputs, *outputs))):
             rule = _rearrangement(name, params)
@@ -162,7 +166,9 @@ def _rearrangement(name: str, params: Any) -> Callable[..., list[np.ndarray]] | 
 
     def cut(entries: np.ndarray) -> list[np.ndarray]:
         steps = params["strides"] or [1] * entries.ndim
-        slices = map(slice, params["start_indices"][:-1], params["limit_indices"], steps)
+        slices = map(
+            slice, params["start_indices"][:-1], params["limit_indices"], steps, strict=False
+        )
         return [entries[tuple(slices)]]
 
     rules: dict[str, Any] = {

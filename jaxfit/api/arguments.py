@@ -208,7 +208,7 @@ def _determines(model: Model, x: Sequence[Any], shape: tuple, p0: Mapping, fixed
         try:
             with jax_settings(True):
                 slopes = np.asarray(jax.jacfwd(values)(params, points))[:, free]
-        except (TypeError, ValueError, IndexError):
+        except TypeError, ValueError, IndexError:
             return False  # it needs the whole image, or has a fault that the fit will tell of
         slopes = slopes[np.isfinite(slopes).all(1)]
         sizes = np.abs(slopes).max(0, initial=0)

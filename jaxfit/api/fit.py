@@ -22,6 +22,8 @@ from jaxfit.noise import FAMILIES
 from jaxfit.options import Clip, Options, checks_keywords
 from jaxfit.parameters import Prior
 from jaxfit.result import FitResult
+lazy from jaxfit.inference.derive import with_ties
+lazy from jaxfit.inference.rout import fit_with_rout
 
 if TYPE_CHECKING:
     from numpyro.distributions import Distribution
@@ -188,8 +190,6 @@ def run(job: Job) -> Fits:
     job, found = find_periods(job) if is_searched(job) else (job, None)
     with progress_bar(job.options.progress, len(job.curves)) as advance:
         if job.options.clip and job.options.clip.fdr:
-            from jaxfit.inference.rout import fit_with_rout
-
             fits = fit_with_rout(job, job.options.clip.fdr, advance)
         else:
             fits = Fits.of(*solve_with_priors(job, advance))
@@ -197,8 +197,6 @@ def run(job: Job) -> Fits:
         solution, search = judged(job, found, fits.solution)
         fits = replace(fits, solution=solution, remembered={**fits.remembered, **search})
     if fits.model.ties:
-        from jaxfit.inference.derive import with_ties
-
         return with_ties(fits)
     return fits
 

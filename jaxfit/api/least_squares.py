@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from scipy.optimize import OptimizeResult
 
 from jaxfit._backend.programs import Demands, Function
 from jaxfit._backend.sums import Tiling
@@ -105,8 +106,6 @@ def least_squares(
     >>> least_squares(residual, 1.0, args=(np.array([1.0, 3.0]), np.array([0.75, 0.9]))).x.round(6)
     array([3.])
     """
-    from scipy.optimize import OptimizeResult
-
     for name in algorithm.keys() - _ALGORITHM_OPTIONS:
         raise TypeError(f"least_squares does not take {name}.")
     if callable(args) or isinstance(args, str):

@@ -14,6 +14,7 @@ from jaxfit.data.units import X
 from jaxfit.models.series import fourier
 from jaxfit.options import Options, check_positive, checks_keywords
 from jaxfit.status import Status, count_statuses, warn_of_worst
+lazy from jaxfit.plot import plot_periodograms
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,8 +70,6 @@ class Periodogram:
         limit, columns
             The most curves that a gallery shows, and how many go in a row.
         """
-        from jaxfit.plot import plot_periodograms
-
         options = {"curves": curves, "ax": ax, "limit": limit, "columns": columns}
         return plot_periodograms(self.frequency, self.power, **options)
 

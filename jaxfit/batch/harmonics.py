@@ -20,6 +20,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy import special
+lazy from scipy.special import fdtrc
 
 from jaxfit.batch.periodogram import Bands, highest_peaks, map_series
 from jaxfit.data.arrays import spans
@@ -92,11 +94,11 @@ class Trials(NamedTuple):
     def or_better(self, other: "Trials", bands: Bands) -> "Trials":
         better = other.score < self.score
         masks = better, better, better[bands.group], better[bands.group]
-        return Trials(*map(np.where, masks, other, self))
+        return Trials(*map(np.where, masks, other, self, strict=False))
 
     def at(self, columns: np.ndarray, bands: Bands) -> "Trials":
         indices = columns, columns, columns[bands.group], columns[bands.group]
-        return Trials(*map(_at, self, indices))
+        return Trials(*map(_at, self, indices, strict=False))
 
 
 class Overlap(NamedTuple):
@@ -333,8 +335,6 @@ def _p_of_further_terms(
 
     Overlap within a band inflates F. That between bands only takes away degrees of freedom.
     """
-    from scipy.special import fdtrc
-
     unit = bands.dof / plain.cost
     added = bands.total(fuller.freedom - plain.freedom)
     left = bands.total(bands.dof - fuller.freedom)
@@ -405,8 +405,6 @@ def _false_alarm(
     their number. Where a few points hold most of the variance, some period will fit those, so ν
     is divided by the root of the kurtosis over a Gaussian's, which simulations show to be enough.
     """
-    from scipy import special
-
     series, orders = bands.standard, sorted({1, min(2, harmonics), harmonics})
     spread = series.total(series.weight * series.t**2) - series.total(series.weight * series.t) ** 2
     dof = bands.total(bands.dof)

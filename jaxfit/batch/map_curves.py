@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
+lazy from tqdm.auto import tqdm
 
 from jaxfit._backend import devices, programs
 from jaxfit._backend.devices import jax_settings, share
@@ -138,7 +139,5 @@ def progress_bar(shown: bool, total: int) -> Iterator[Callable[[int], Any] | Non
     if not shown:
         yield None
         return
-    from tqdm.auto import tqdm
-
     with tqdm(total=total, unit=" curves", unit_scale=True) as bar:
         yield bar.update

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy from scipy.sparse import csc_array
 
 from jaxfit._backend import devices, products
 from jaxfit.data.arrays import offsets_of, spans
@@ -355,8 +356,6 @@ def summed_power(
     bands: Bands, groups: np.ndarray, first: np.ndarray, step: np.ndarray, size: int
 ) -> np.ndarray:
     """``(len(groups), size)``: the mean power of each one's bands, weighted by their points."""
-    from scipy.sparse import csc_array
-
     rows = spans(bands.firsts[groups], bands.sizes[groups])
     block = np.repeat(np.arange(len(groups)), bands.sizes[groups])
     spare = bands.series.lengths - 3.0

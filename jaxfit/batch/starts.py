@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
+lazy from scipy.special import ndtri
 
 from jaxfit._backend.programs import Demands, Function
 from jaxfit._backend.sums import Tiling
@@ -177,8 +178,6 @@ def _defaults(job: Job) -> np.ndarray:
 
 def scattered_starts(job: Job, start: np.ndarray, best: Solution, count: int) -> list[np.ndarray]:
     """Further starts around ``start``. All curves get the same draws, so none affects another."""
-    from scipy.special import ndtri
-
     free = list(job.parameters.free_in_model)
     random = np.random.default_rng(job.options.seed)
     # A Latin hypercube: each parameter's draws cover its whole range.

@@ -37,6 +37,7 @@ from jaxfit.noise import LIMITS
 from jaxfit.parameters import Prior
 from jaxfit.result import FitResult
 from jaxfit.status import Status, unknown
+lazy from jaxfit.mixture import fit_mixture_quietly
 
 LINEAR = "linear"
 """As a model: an intercept and a coefficient for each column of x, through `fit_linear`."""
@@ -125,8 +126,6 @@ class TableFit:
         if self.model == LINEAR:
             result = fit_linear_quietly(_design(options.pop("x"), self.parameters), **options)
         elif self.mixture:
-            from jaxfit.mixture import fit_mixture_quietly  # NumPyro is slow to import
-
             result = fit_mixture_quietly(self.model, first=curves.first, **options)
         else:
             result = fit_quietly(self.model, **options)
@@ -441,7 +440,7 @@ def _read_x(
         return as_names(x), ()
     try:
         listed = tuple(map(float, split("x", x)[0]))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             "Where y is a list of columns, x is a column, or a number for each."
         ) from None
@@ -523,7 +522,7 @@ def parse_prior(name: str, text: str) -> Prior:
     family, bracket, rest = text.replace("\N{MINUS SIGN}", "-").partition("(")
     try:
         call = ast.parse(f"f({rest.strip()}", mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except SyntaxError, ValueError, RecursionError, MemoryError:
         call = None
     if not (bracket and isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
         raise ValueError(f"{subject} is not of a form such as normal(10, 2) or flat(0, 5).")

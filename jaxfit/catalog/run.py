@@ -9,9 +9,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
+lazy from tqdm.auto import tqdm
 
 from jaxfit._backend.devices import chosen_name, using
 from jaxfit.catalog.batches import (
@@ -33,7 +34,6 @@ from jaxfit.catalog.sources import Files, Rows
 from jaxfit.catalog.structured import pick_columns, read_astro, read_memory, read_parquet
 from jaxfit.catalog.text import read_sheets, read_text
 
-T = TypeVar("T")
 _READERS = {
     "parquet": read_parquet,
     "text": read_text,
@@ -144,16 +144,16 @@ def _planned_catalog(table_fit: TableFit, table: Files | pa.Table, database: Dat
     )
 
 
-def _run_batch(curves: CurveBatch, work: Callable[[CurveBatch], T]) -> list[T]:
+def _run_batch[T](curves: CurveBatch, work: Callable[[CurveBatch], T]) -> list[T]:
     return [work(curves)] if len(curves) else []
 
 
-def _run_file(table_fit: TableFit, file: Files, work: Callable[[CurveBatch], T]) -> list[T]:
+def _run_file[T](table_fit: TableFit, file: Files, work: Callable[[CurveBatch], T]) -> list[T]:
     with open_catalog(table_fit, file) as catalog:
         return [made for _, part in catalog.run(work, progress=False) for made in part]
 
 
-def _read_ahead(items: Iterable[T], interrupt: Callable[[], Any]) -> Generator[T, None, None]:
+def _read_ahead[T](items: Iterable[T], interrupt: Callable[[], Any]) -> Generator[T]:
     """Prepare the next item while the caller works on this one."""
     remaining = iter(items)
     with ThreadPoolExecutor(1) as reader:
@@ -167,11 +167,9 @@ def _read_ahead(items: Iterable[T], interrupt: Callable[[], Any]) -> Generator[T
                 interrupt()
 
 
-def _counted(items: Iterable[T], total: int, progress: bool | None) -> Iterable[T]:
+def _counted[T](items: Iterable[T], total: int, progress: bool | None) -> Iterable[T]:
     if not (sys.stderr.isatty() and total > 1 if progress is None else progress):
         return items
-    from tqdm.auto import tqdm
-
     return tqdm(items, total=total, desc="Fitting", unit="part")
 
 
@@ -181,7 +179,7 @@ def _read(database: Database, table: Files | pa.Table, selection: Selection) -> 
     return read_memory(database, table)
 
 
-def _run_on_cluster(
+def _run_on_cluster[T](
     client: Any, tasks: Iterable[tuple[int, Callable[[], T]]], device: str | None
 ) -> Iterator[tuple[int, T]]:
     """The tasks' results in order, with only enough under way to keep the workers busy.
@@ -205,7 +203,7 @@ def _run_on_cluster(
         client.cancel([future for _, future in under_way])
 
 
-def fit_part(task: Callable[[], T], device: str | None) -> T:
+def fit_part[T](task: Callable[[], T], device: str | None) -> T:
     """Run a task on the worker's `device`. Dask's dashboard labels the task by this function."""
     with using(device):
         return task()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+lazy from astropy.table import Table
 
 from jaxfit.catalog.columns import DURATION
 from jaxfit.catalog.database import Database
@@ -136,7 +137,7 @@ def _from_numpy(values: np.ndarray, mask: np.ndarray | None) -> pa.Array:
 def _from_objects(column: Any) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):
+    except pa.ArrowInvalid, pa.ArrowTypeError, OverflowError:
         # Numbers mixed with text are read as a file's cells are, which names the odd ones.
         return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
 
@@ -204,8 +205,6 @@ def _parquet_header(picker: Picker, index: int) -> tuple[list[str], list[int]]:
         raise ValueError(f"{name} is not a whole Parquet file. {error}") from None
     units: dict[str, str | None] = {}
     if _ASTROPY_KEY in (schema.metadata or {}) and find_spec("astropy"):
-        from astropy.table import Table
-
         empty = Table.read(path, format="parquet", schema_only=True)
         units = {name: _astropy_unit(empty[name]) for name in empty.colnames}
     positions = picker.pick(index, schema.names)

@@ -25,6 +25,7 @@ from jaxfit.cli.arguments import names, number_or_column
 from jaxfit.models import BUILT_IN
 from jaxfit.noise import LIMITS
 from jaxfit.status import require, unknown
+lazy from jaxfit.plot.report import Report
 
 _SIDE_FILES = "residuals", "plates"
 _NEEDS = {
@@ -177,8 +178,6 @@ def _report(page: str, title: str, model: str, options: dict[str, Any]) -> Any:
     if not page.lower().endswith((".html", ".htm")):
         raise ValueError(f"The name of the report, {page!r}, must end in .html.")
     require("matplotlib", "plot")
-    from jaxfit.plot.report import Report
-
     settings: dict[str, Any] = {"normalized": "control" in options, **_axis_labels(model, options)}
     settings["invert_y"] = options.pop("invert_y", False)
     if "hits" in options:

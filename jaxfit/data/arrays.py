@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
+lazy import pandas as pd
+lazy import pyarrow.compute as pc
 
 from jaxfit._backend import devices
 from jaxfit.data.units import convert, split
@@ -125,7 +127,7 @@ def _from_rows(name: str, rows: Any) -> tuple[Any, Any]:
         if rows[0].ndim == 0:
             return measure(name, np.array(list(rows)))
         lengths, values = np.fromiter(map(len, rows), int, len(rows)), np.concatenate(list(rows))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"{name} must be an array, or a list of 1-D arrays with one for each curve."
         ) from None
@@ -137,16 +139,12 @@ def _from_rows(name: str, rows: Any) -> tuple[Any, Any]:
 
 
 def _from_arrow_lists(name: str, lists: Any) -> tuple[Ragged, Any]:
-    import pyarrow.compute as pc
-
     lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
     values, unit = measure(name, np.asarray(pc.list_flatten(lists)))
     return Ragged(values, offsets_of(lengths)), unit
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
-    import pandas as pd
-
     array = np.where(pd.isna(array), np.nan, array)
     imaginary = any(
         issubclass(kind, complex | np.complexfloating) for kind in {*map(type, array.flat)}

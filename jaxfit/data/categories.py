@@ -23,6 +23,7 @@ from jax import Array
 from jaxfit._backend.devices import jax_settings
 from jaxfit._backend.tracing import unjitted
 from jaxfit.data.arrays import Ragged, each, has_rows, is_arrow_lists, numeric
+from jaxfit.parameters import signature_of
 
 _CODE_BYTES = 6  # which a float64 holds exactly
 _PROBED_POINTS = 7
@@ -208,7 +209,7 @@ class _OfCategories:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature_of(self.function)
 
 
 def with_categories(model: Any, places: Iterable[int]) -> Any:

@@ -13,6 +13,9 @@ from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy import pandas as pd
+lazy from astropy import units
+lazy from astropy.time import Time
 
 MJD_OF_1970 = 40587
 _DAY = 86400  # seconds
@@ -74,8 +77,6 @@ def split(name: str, value: Any) -> tuple[Any, Any]:
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
     """Python's and pandas' dates and durations as NumPy's. Other objects are left as they are."""
-    import pandas as pd
-
     known = ~np.asarray(pd.isna(array))
     values = array[known]
     kinds = set(map(type, values))
@@ -110,8 +111,6 @@ def convert(name: str, numbers: Any, unit: Any, target: Any) -> Any:
     if unit is None or target is None or unit == target:
         return numbers
     if are_dates(unit) and are_dates(target):
-        from astropy.time import Time
-
         times = Time(np.ma.masked_invalid(numbers), format="mjd", scale=unit.scale)
         return split(name, getattr(times, target.scale))[0]
     if are_dates(target):
@@ -137,7 +136,7 @@ def convert_difference(name: str, numbers: Any, unit: Any, target: Any, power: i
     try:
         # No equivalencies: those that the user has enabled, such as spectral(), are not linear.
         factor = _step(unit).to(_step(target) ** power, equivalencies=None)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         factor = 0
     if level or not factor > 0:
         raise _mismatch(name, unit, target if power == 1 else _step(target) ** power)
@@ -247,8 +246,6 @@ def _implied_unit(units: Units, unit: Any) -> Any:
 
 def _step(unit: Any) -> Any:
     """The astropy unit of a difference between two values."""
-    from astropy import units
-
     if isinstance(unit, Clock):
         return units.day if unit.scale else units.s
     return units.Unit(getattr(unit, "function_unit", unit))

@@ -1,6 +1,5 @@
 """Functions of the parameters, with their errors by linear propagation."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from jaxfit.inference.refits import blocks
 from jaxfit.inference.residuals import FitsSample
 from jaxfit.models.base import Model, python_name
 from jaxfit.models.dose_response import WithinDoses, auc, note_codes, within_doses
-from jaxfit.parameters import Parameters
+from jaxfit.parameters import Parameters, signature_of
 from jaxfit.solver.objective import LeastSquares
 from jaxfit.solver.points import Chunk
 from jaxfit.solver.problem import Problem, Setup
@@ -281,7 +280,7 @@ class _Formula:
         if isinstance(function, WithinDoses):
             function, known["fixed"], doses = function.dose, self.fixed, True
         spelt = {python_name(name): name for name in known}
-        for name, argument in inspect.signature(function).parameters.items():
+        for name, argument in signature_of(function).parameters.items():
             if argument.kind is argument.VAR_KEYWORD:
                 asked.update(params)
             elif name in spelt:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+lazy import pyarrow as pa
 
 from jaxfit.batch.job import Job, Outcome, join_labels, subset
 from jaxfit.batch.map_curves import per_point
@@ -283,8 +284,6 @@ class Fits:
         )
         keys = None
         if first.keys is not None:
-            import pyarrow as pa
-
             keys = pa.concat_tables([part.keys for part in parts])
         whole = all(part.snapshot for part in parts)
         clipped = any(part.kept is not None for part in parts)

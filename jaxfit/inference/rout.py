@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import stdtr, stdtrit
 
 from jaxfit.batch.job import Job, Outcome
 from jaxfit.batch.priors import solve_with_priors
@@ -63,8 +64,6 @@ def _outliers(robust: Fits, present: np.ndarray, fdr: float) -> np.ndarray:
 
     p is two-sided, for t = residual/RSDR with the fit's degrees of freedom.
     """
-    from scipy.special import stdtr, stdtrit
-
     curves, solution = robust.job.curves, robust.solution
     outliers = np.zeros_like(present)
     curve = np.repeat(np.arange(len(curves)), curves.lengths)

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy import pyarrow as pa
 
 from jaxfit.inference.derive import evaluate, read_quantities
 from jaxfit.inference.fits import Fits
@@ -52,8 +53,6 @@ def call_hits(
     effect: np.ndarray, p: np.ndarray, fdr: float, min_effect: float | None, offset: Any = 0
 ) -> tuple[np.ndarray, Any]:
     """Each curve's q-value and its call, from a whole catalog's effects and p-values."""
-    import pyarrow as pa
-
     q = q_values(p)
     significant, large = q <= fdr, np.abs(effect) >= (min_effect or np.finfo(float).tiny)
     hit = significant & large

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+lazy import pyarrow as pa
 
 from jaxfit.batch import periods
 from jaxfit.inference.derive import Quantity, note_key, notes_of
@@ -41,15 +42,11 @@ def estimate_columns(
 
 
 def status_column(codes: np.ndarray) -> Any:
-    import pyarrow as pa
-
     return pa.array([status.name.lower() for status in Status]).take(codes.astype(np.int8))
 
 
 def with_keys(columns: list[tuple[str, Any]], keys: Any, coords: Any = None) -> Any:
     """A pyarrow Table of whatever identifies each curve, then the columns."""
-    import pyarrow as pa
-
     if coords is not None:
         names = [*coords.dims, *(name for name in coords.coords if name not in coords.dims)]
         spread = [coords[name].broadcast_like(coords).transpose(*coords.dims) for name in names]
@@ -71,15 +68,11 @@ def to_xarray(fits: Fits) -> Any:
 
 
 def _note_column(fits: Fits, name: str, quantity: Quantity) -> Any:
-    import pyarrow as pa
-
     return pa.array(notes_of(fits, name, quantity), pa.string())
 
 
 def _at_bound_column(fits: Fits) -> Any:
     """The names on a bound. They are joined once for each combination, and not for each curve."""
-    import pyarrow as pa
-
     flags = np.array([np.ravel(flag) for flag in fits.at_bound.values()])
     packed = np.ascontiguousarray(np.packbits(flags, axis=0).T)
     combinations = packed.view(f"V{packed.shape[1]}").ravel()

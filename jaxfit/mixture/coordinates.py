@@ -297,7 +297,7 @@ def _each_linear(density: Density, curve: CurveData, values: list[Array], visit:
 
     steps: list[Array] = []
     for k, (position, start) in enumerate(zip(variables.linear, starts, strict=True)):
-        pull = matrix[size][k] - sum(map(jnp.multiply, matrix[k], steps))
+        pull = matrix[size][k] - sum(map(jnp.multiply, matrix[k], steps, strict=False))
         mean, error = start + pull / matrix[k][k], jax.lax.rsqrt(matrix[k][k])
         value = visit(position, *_truncated(mean, error, curve.low[position], curve.high[position]))
         steps.append(value - start)

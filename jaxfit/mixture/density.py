@@ -216,7 +216,7 @@ class Density:
         def jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Any]]:
             totals, *derivatives = sums(*primals)
             rows = zip(*derivatives, strict=True)
-            return totals, [sum(map(jnp.multiply, row, tangents[0])) for row in rows]
+            return totals, [sum(map(jnp.multiply, row, tangents[0], strict=False)) for row in rows]
 
         total = jax.custom_jvp(lambda inputs, curve: sums(inputs, curve)[0])
         total.defjvp(jvp)

@@ -62,7 +62,7 @@ class Modes(NamedTuple):
     def where(self, chosen: np.ndarray, other: "Modes", curves: Curves) -> "Modes":
         """These modes for the chosen curves, and the other's for the rest."""
         masks = Modes(*[chosen] * len(self))._replace(outliers=np.repeat(chosen, curves.lengths))
-        return Modes(*map(np.where, masks, self, other))
+        return Modes(*map(np.where, masks, self, other, strict=False))
 
 
 class _Expectation(NamedTuple):

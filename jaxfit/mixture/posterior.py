@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
+lazy import pyarrow as pa
 
 from jaxfit.data.curves import Curves
 from jaxfit.inference.bands import check_band, noise_setting
@@ -36,6 +37,7 @@ from jaxfit.mixture.stages import (
 from jaxfit.models.base import Model
 from jaxfit.models.dose_response import note_codes
 from jaxfit.status import Status, count_statuses, require
+lazy from jaxfit.mixture.pictures import corner, plot
 
 if TYPE_CHECKING:
     import pandas
@@ -254,8 +256,6 @@ class Posterior:
         ax
             Axes to draw a single curve on. By default a figure is made.
         """
-        from jaxfit.mixture.pictures import plot
-
         return plot(self, ax)
 
     def corner(self, names: Sequence[str] | None = None) -> "Figure":
@@ -266,8 +266,6 @@ class Posterior:
         names
             Any that are not fixed, derived quantities included. By default, ``varying``.
         """
-        from jaxfit.mixture.pictures import corner
-
         return corner(self, names)
 
     def to_arrow(self) -> "pyarrow.Table":
@@ -275,8 +273,6 @@ class Posterior:
 
         ``r_hat`` and ``ess`` are the worst of any parameter.
         """
-        import pyarrow as pa
-
         statistics, quantities = self._statistics, self._plain.quantities
         notes = [
             (note_key(name), pa.array([None, *quantities[name].notes], pa.string()).take(codes))
@@ -314,10 +310,8 @@ class Posterior:
         coords = {}
         if like is not None:
             dims, coords = list(like.dims), {dim: like[dim].values for dim in like.dims}
-        labels = {"dims": dict.fromkeys(group, dims), "coords": coords}
-        if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=group, **labels)
-        return arviz.from_dict({"posterior": group}, **labels)
+        named = dict.fromkeys(group, dims)
+        return arviz.from_dict({"posterior": group}, dims=named, coords=coords)
 
     def explain(self) -> str:
         """How a single curve fared, as the rest of a sentence."""
@@ -376,7 +370,7 @@ class Posterior:
 
         plain = Fits.concatenate([part._plain for part in parts])
         fields = zip(*(part._samples for part in parts), strict=True)
-        samples = Samples(*map(joined, map(list, fields), (-1, 0, 0)))
+        samples = Samples(*map(joined, map(list, fields), (-1, 0, 0), strict=False))
         specification: Any = None
         table = joined([part._specification and part._specification.table for part in parts], -1)
         if table is not None:

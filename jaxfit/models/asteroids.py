@@ -9,6 +9,7 @@ from functools import cache
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from scipy.interpolate import CubicSpline
 
 from jaxfit.data.units import ONE, Y
 from jaxfit.models.base import built_in
@@ -54,8 +55,6 @@ def _hg(phase: Array, h: Array, g: Array) -> Array:
 @cache
 def _hg1g2_bases() -> list[Spline]:
     """Cubic splines through the nodes, carried on to 0° and 180° as straight lines."""
-    from scipy.interpolate import CubicSpline
-
     bases = []
     for degrees, values, (first, last) in _HG1G2_NODES:
         nodes = np.radians(degrees)

@@ -20,11 +20,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
+lazy import cloudpickle
 
 from jaxfit._backend.closures import Isolated
 from jaxfit._backend.tracing import explaining, unjitted
 from jaxfit.data.categories import Category
 from jaxfit.data.units import PURE, Powers, Units, Y, convert, split
+from jaxfit.parameters import signature_of
 from jaxfit.solver.guess import Guess
 from jaxfit.status import unknown
 
@@ -249,7 +251,7 @@ def built_in(function: Callable, name: str = "", names: Sequence[str] = (), **kn
     ``models.lookup`` finds, as that is how the model is unpickled.
     """
     name = name or function.__name__.strip("_")
-    names = tuple(names) or tuple(inspect.signature(function).parameters)[1:]
+    names = tuple(names) or tuple(signature_of(function).parameters)[1:]
     known = {"predictors": 1, "recipe": (_lookup, (name,)), **known}
     return Model(function, name, names, built_in=True, **known)
 
@@ -308,8 +310,8 @@ def read_signature(function: Callable, p0: Any) -> Signature:
     while isinstance(inner, partial):
         inner, preset = inner.func, {**inner.keywords, **preset}
     name = getattr(inner, "__name__", getattr(inner, "name", type(inner).__name__))
-    originals = inspect.signature(inner).parameters
-    parameters = originals if inner is function else inspect.signature(function).parameters
+    originals = signature_of(inner).parameters
+    parameters = originals if inner is function else signature_of(function).parameters
 
     by_position: list[str] = []
     by_keyword: list[str] = []
@@ -373,7 +375,7 @@ def call_guess(
 ) -> Mapping[str, Any]:
     """A guess's candidates by name. It is given those of the ``offered`` that it asks for."""
     guess = unjitted(guess)
-    asks = inspect.signature(guess).parameters
+    asks = signature_of(guess).parameters
     with explaining(f"The guess of {model_name}"):
         found = guess(x, y, **{key: value for key, value in offered.items() if key in asks})
     if not isinstance(found, Mapping):
@@ -428,7 +430,6 @@ class Outdated:
 
 def reduce_by_value(model: Any) -> tuple:
     """What ``__reduce__`` returns: the model as cloudpickle's bytes, and how to load them."""
-    import cloudpickle
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:

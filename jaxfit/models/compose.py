@@ -22,6 +22,7 @@ from jaxfit.data.units import Y
 from jaxfit.models.base import MOST_PARAMETERS, Model, Part, as_model, call_guess, python_name
 from jaxfit.models.dose_response import WithinDoses
 from jaxfit.models.redundancy import Structure, find_structure, held_factor
+from jaxfit.parameters import signature_of
 
 _FAMILIES, _CANDIDATES = 4, 48  # how many pairings of the parts' guesses are tried
 
@@ -323,7 +324,7 @@ class _Quantity:
         own = set(map(python_name, self.side.model.names))
         return {
             key: self.others.get(key, key)
-            for key, argument in inspect.signature(self.function).parameters.items()
+            for key, argument in signature_of(self.function).parameters.items()
             if key not in own
             and argument.kind not in (argument.VAR_KEYWORD, argument.POSITIONAL_ONLY)
             if argument.default is argument.empty or key in self.others
@@ -333,14 +334,14 @@ class _Quantity:
     def __signature__(self) -> inspect.Signature:
         kinds = inspect.Parameter
         extras = [kinds(name, kinds.KEYWORD_ONLY) for name in self._extras().values()]
-        asks = inspect.signature(self.function).parameters.values()
+        asks = signature_of(self.function).parameters.values()
         settings = [each for each in asks if each.kind is kinds.POSITIONAL_ONLY]  # as NN in ecNN
         return inspect.Signature([*settings, *extras, kinds("params", kinds.VAR_KEYWORD)])
 
     def __call__(self, /, *settings: Any, **known: Any) -> Any:
         model, new = self.side
         own = _own_values(self.side, {name: known[name] for name in new.values()})
-        asks = inspect.signature(self.function).parameters
+        asks = signature_of(self.function).parameters
         if not any(argument.kind is argument.VAR_KEYWORD for argument in asks.values()):
             own = {python_name(name): own[name] for name in own if python_name(name) in asks}
         extras = {key: known[name] for key, name in self._extras().items()}

@@ -402,7 +402,7 @@ class Parser:
                 token = self._token((error.offset or 1) - 1)
                 advice = "Check the operators and brackets near it."
                 raise self.mistake(token, f"this cannot be read. {advice}") from None
-        except (RecursionError, MemoryError):  # how the parser says that its stack is full
+        except RecursionError, MemoryError:  # how the parser says that its stack is full
             pass
         raise ValueError("The formula is too long, or is nested too deeply.")
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+lazy from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
 from jaxfit.data.arrays import numeric
 from jaxfit.data.units import X, Y, convert_difference, split
@@ -32,8 +33,6 @@ class Spline:
     @classmethod
     def through(cls, x: ArrayLike, y: ArrayLike, slopes: ArrayLike) -> "Spline":
         """The one that has these values and slopes at these knots."""
-        from scipy.interpolate import CubicHermiteSpline
-
         fitted = CubicHermiteSpline(x, y, slopes)
         return cls(fitted.x, fitted.c)
 
@@ -164,8 +163,6 @@ def _slopes(x: np.ndarray, y: np.ndarray, periodic: bool) -> np.ndarray:
     chords, as a convex function's does. Elsewhere it keeps both pieces monotonic. Neither limit
     touches a table that resolves its curve, so a peak between two rows keeps its height.
     """
-    from scipy.interpolate import CubicSpline
-
     slopes = CubicSpline(x, y, bc_type="periodic" if periodic else "not-a-knot")(x, 1)
     run, chords = np.diff(x), np.diff(y) / np.diff(x)
     if periodic:

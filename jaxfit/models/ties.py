@@ -1,6 +1,5 @@
 """Tied parameters: those that are computed from the others, and so are not fitted."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -15,6 +14,7 @@ from jax import Array
 from jaxfit._backend.tracing import Tracer, explaining, unjitted
 from jaxfit.models.base import Model, python_name
 from jaxfit.models.formula import Expression, Parser
+from jaxfit.parameters import signature_of
 from jaxfit.status import unknown
 
 
@@ -131,7 +131,7 @@ def _read_rule(name: str, given: str | Callable, names: tuple[str, ...]) -> Rule
             f"{given!r}. To hold it at a value, use `fixed`."
         )
     known, arguments = {python_name(each): each for each in names}, {}
-    for key, argument in inspect.signature(given).parameters.items():
+    for key, argument in signature_of(given).parameters.items():
         if argument.kind in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL):
             raise TypeError(
                 f"The tie of {name} must name the parameters that it needs, as in "

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from scipy import special
 
 from jaxfit.data.curves import Curves
 from jaxfit.solver.covariance import Solution
@@ -168,8 +169,6 @@ class Noise(Objective):
 
     def critical_value(self, tail: float, dof: np.ndarray) -> np.ndarray:
         """How many standard errors leave this probability beyond them."""
-        from scipy import special
-
         if not self.uses_students_t:
             return np.full(dof.shape, -special.ndtri(tail))
         distinct = np.unique(dof)  # the quantile is slow, and most curves share their dof

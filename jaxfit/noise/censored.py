@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import log_ndtr
+lazy from scipy import special
 
 from jaxfit.data.curves import Curves, compact
 from jaxfit.noise.base import Noise, Prediction, Sample
@@ -47,8 +48,6 @@ def side_of(columns: dict[str, Any]) -> Any:
 
 def limit_distance(misfit: np.ndarray, side: np.ndarray) -> np.ndarray:
     """A limit's z = (y − model)/σ, from its misfit, whose square is −2 ln Φ(±z)."""
-    from scipy import special
-
     return side * special.ndtri_exp(-np.square(misfit, dtype=float) / 2)
 
 

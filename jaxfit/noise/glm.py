@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy import special
+lazy from scipy import stats
+lazy from scipy.special import gammaln, ndtr, xlogy
 
 from jaxfit.data.curves import Curves
 from jaxfit.noise.base import Noise, Prediction, Sample
@@ -244,8 +246,6 @@ class Family(Linked):
         return {"y": np.where(valid, y, np.nan)}
 
     def prediction(self, sample: Sample, tail: float) -> Prediction:
-        from scipy.special import ndtr
-
         # The tails are thinned as Student's t would thin a Gaussian's.
         reach, dispersion = self.critical_value(tail, sample.solution.dof), self.dispersion(sample)
 
@@ -278,8 +278,6 @@ class Poisson(Family):
         return random.poisson(mean)
 
     def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
-        from scipy import stats
-
         return stats.poisson.ppf(share, mean)
 
     def chi2_is_testable(self, sample: Sample) -> np.ndarray | bool:
@@ -355,8 +353,6 @@ class Binomial(Family):
         return random.binomial(np.floor(trials).astype(np.int64), mean)
 
     def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
-        from scipy import stats
-
         trials = np.round(setting)
         return stats.binom.ppf(share, trials, mean) / trials
 
@@ -405,8 +401,6 @@ class Gamma(Family):
         return random.gamma(shape, mean / shape)
 
     def quantile(self, share: Any, mean: Any, setting: Any, dispersion: Any) -> np.ndarray:
-        from scipy import stats
-
         return stats.gamma.ppf(share, 1 / dispersion, scale=mean * dispersion)
 
     def widened(self, mean: np.ndarray, first: np.ndarray, second: np.ndarray, side: int) -> Any:
@@ -417,8 +411,6 @@ class Gamma(Family):
 
 def _saturated(count: np.ndarray) -> np.ndarray:
     """−ln of the Poisson probability of a count whose mean is that count."""
-    from scipy.special import gammaln, xlogy
-
     count = count.astype(float)
     return gammaln(count + 1) + count - xlogy(count, count)
 

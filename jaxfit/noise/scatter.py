@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+lazy from scipy import special
 
 from jaxfit.data.curves import Curves
 from jaxfit.noise.base import Estimate, Prediction, Sample
@@ -123,8 +124,6 @@ class Scatter(Gaussian):
 
         Both are the same amounts at every point, so they matter most where sigma is smallest.
         """
-        from scipy import special
-
         own, dof = self._estimate(sample), sample.solution.dof
         reach, inflation = self.critical_value(tail, dof), np.square(self.understatement(sample))
         # The variance of the points that decide the scatter: Var(scatter²) = 2 / Σ V⁻².
@@ -159,7 +158,5 @@ def _lift(estimate: np.ndarray, error: np.ndarray) -> np.ndarray:
 
     A scatter that the data can hardly see is often estimated as zero, though it need not be.
     """
-    from scipy import special
-
     z = estimate / error
     return error * np.exp(-(z**2) / 2) / (np.sqrt(2 * np.pi) * special.ndtr(z))

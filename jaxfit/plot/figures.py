@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.gridspec import SubplotSpec
+lazy from matplotlib import pyplot
 
 from jaxfit.batch.periods import searched_power
 from jaxfit.inference.fits import Fits, group_labels
@@ -109,8 +110,6 @@ def _choose(
 
 
 def _new_figure(inches: tuple[float, float], layout: str | None = None) -> Figure:
-    from matplotlib import pyplot  # which chooses a backend, and a report needs none
-
     return pyplot.figure(figsize=inches, layout=layout)
 
 

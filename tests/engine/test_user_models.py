@@ -218,3 +218,11 @@ def test_a_fit_under_jit_is_pointed_to_solve():
 def test_a_model_that_jax_cannot_trace_is_told_what_to_change(model, words):
     with pytest.raises((TypeError, ValueError), match=words):
         jaxfit.fit(model, X, Y)
+
+
+def test_annotations_may_name_types_that_are_not_imported():
+    def line(x: Unimported, a: Unimported, b: Unimported):  # noqa: F821
+        return a + b * x
+
+    x = np.arange(5.0)
+    assert jaxfit.fit(line, x, 1 + 2 * x).params == pytest.approx({"a": 1, "b": 2})
