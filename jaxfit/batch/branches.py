@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxfit.batch.job import Job, subset
 from jaxfit.batch.starts import agreed, least_squares_start, with_solution
-from jaxfit.data.arrays import offsets_of
+from jaxfit.data.arrays import offsets_of, reduce_runs
 from jaxfit.data.curves import Curves
 from jaxfit.solver.covariance import Solution
 from jaxfit.status import Status
@@ -114,8 +114,8 @@ class _Sample:
 
     def largest(self, values: np.ndarray) -> np.ndarray:
         """For each curve."""
-        padded = np.append(np.where(self.present, values, -np.inf), -np.inf)
-        return np.maximum.reduceat(padded, self.curves.offsets[:-1])
+        counted = np.where(self.present, values, -np.inf)
+        return reduce_runs(np.maximum, counted, self.curves.offsets, -np.inf)
 
     def tilted(self, copy: np.ndarray) -> dict[str, np.ndarray]:
         """Points on a fan of lines, each with the intercept that suits its slope best.

@@ -64,8 +64,8 @@ def longest_of(lengths: np.ndarray) -> int:
     return int(lengths.max() if lengths.strides[0] else lengths[0])
 
 
-def power_above(value: Any, base: int) -> Any:
-    return base ** np.ceil(np.log2(value) / np.log2(base)).astype(int)
+def power_of_two(at_least: Any) -> Any:
+    return 2 ** np.ceil(np.log2(at_least)).astype(int)
 
 
 def choose_layout(width: int, count: int, group: int, demands: Demands) -> Layout:
@@ -112,7 +112,7 @@ def deal(
             padding = np.full(-len(units) % layout.lanes, EMPTY)
             yield layout, np.concatenate([units, padding]).reshape(-1, layout.lanes)
             continue
-        room = np.maximum(power_above(sizes[units], 2), SMALL_GROUP if width <= LONG else 2)
+        room = np.maximum(power_of_two(sizes[units]), SMALL_GROUP if width <= LONG else 2)
         for largest in np.unique(room):
             chosen = units[room == largest]
             layout = choose_layout(width, count, int(largest), demands)

@@ -14,7 +14,8 @@ import numpy as np
 lazy from scipy.sparse import csc_array
 
 from jaxfit._backend import devices, products
-from jaxfit.data.arrays import offsets_of, spans
+from jaxfit.batch.packing import power_of_two
+from jaxfit.data.arrays import offsets_of, reduce_runs, spans
 from jaxfit.data.curves import Curves
 from jaxfit.solver.periodogram import Power, exact_power
 from jaxfit.solver.points import faults
@@ -79,7 +80,7 @@ class Series:
     @cached_property
     def widths(self) -> np.ndarray:
         """What each curve is padded to. It depends on no other, and so neither does its answer."""
-        return _power_of_two(np.maximum(self.lengths, _LEAST_WIDTH))
+        return power_of_two(np.maximum(self.lengths, _LEAST_WIDTH))
 
     @cached_property
     def span(self) -> np.ndarray:
@@ -90,18 +91,13 @@ class Series:
         return np.repeat(values, self.lengths)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        return self._reduce(np.add, values, 0)
+        return reduce_runs(np.add, values, self.offsets, 0)
 
     def least(self, values: np.ndarray) -> np.ndarray:
-        return self._reduce(np.minimum, values, np.nan)
+        return reduce_runs(np.minimum, values, self.offsets, np.nan)
 
     def most(self, values: np.ndarray) -> np.ndarray:
-        return self._reduce(np.maximum, values, np.nan)
-
-    def _reduce(self, operation: np.ufunc, values: np.ndarray, empty: float) -> np.ndarray:
-        found, filled = np.full(len(self.lengths), empty, float), self.lengths > 0
-        found[filled] = operation.reduceat(values, self.offsets[:-1][filled])
-        return found
+        return reduce_runs(np.maximum, values, self.offsets, np.nan)
 
     def take(self, rows: np.ndarray) -> "Series":
         at = spans(self.offsets[rows], self.lengths[rows])
@@ -126,10 +122,6 @@ class Series:
         return [self.t[at], self.y[at], self.weight[at] * (place < length)]
 
 
-def _power_of_two(at_least: Any) -> Any:
-    return 2 ** np.ceil(np.log2(at_least)).astype(int)
-
-
 def _largest_block(width: Any) -> Any:
     """The most frequencies to take at once. A long curve spreads its points anew for each block."""
     return np.maximum(_BLOCK, 4 * width)
@@ -138,7 +130,7 @@ def _largest_block(width: Any) -> Any:
 def _block_size(count: int, width: np.ndarray) -> np.ndarray:
     """For the fewest equal blocks that hold so many frequencies: 5 to 8 times a power of two."""
     size = np.maximum(count / np.ceil(count / _largest_block(width)), _BLOCK // 32)
-    unit = _power_of_two(size) // 8
+    unit = power_of_two(size) // 8
     return np.ceil(size / unit).astype(int) * unit
 
 
@@ -178,7 +170,7 @@ def map_series(
     at_once, in_a_call = (2**27, 2**27) if machine.accelerated else (2**18, 2**23)  # numbers held
     for width in np.unique(widths).tolist():
         kernel, chosen = kernel_for(width), np.flatnonzero(widths == width)
-        lanes = int(_power_of_two(max(at_once // kernel.cells(width) // 2 + 1, 1)))
+        lanes = int(power_of_two(max(at_once // kernel.cells(width) // 2 + 1, 1)))
         steps = max(in_a_call // (lanes * kernel.cells(width)), 1)
         for begin in range(0, len(chosen), steps * lanes):
             positions = chosen[begin : begin + steps * lanes]
@@ -379,7 +371,7 @@ def highest_peaks(bands: Bands, low: np.ndarray, high: np.ndarray, count: int) -
     """
     needed = np.maximum((high - low) * bands.span * OVERSAMPLE, 0) + 3
     widest = np.maximum.reduceat(bands.series.widths, bands.firsts)
-    sizes = np.minimum(_power_of_two(np.maximum(needed, _BLOCK // 4)), _largest_block(widest))
+    sizes = np.minimum(power_of_two(np.maximum(needed, _BLOCK // 4)), _largest_block(widest))
     blocks = np.where(high > low, np.ceil(needed / (sizes - 2)), 0).astype(int)
     step = (high - low) / (blocks * (sizes - 2) - 1)
     found = [np.empty((3, 0))]

@@ -16,7 +16,7 @@ from jaxfit.batch.periodogram import (
     in_parallel,
     summed_power,
 )
-from jaxfit.data.arrays import offsets_of
+from jaxfit.data.arrays import group_sums, offsets_of
 from jaxfit.data.curves import Curves
 from jaxfit.models.series import harmonics_of
 from jaxfit.noise.base import Noise
@@ -54,7 +54,7 @@ def find_periods(job: Job) -> tuple[Job, Found]:
             series = _series(job.noise, job.curves.take(rows))
             group = np.unique(labels[rows], return_inverse=True)[1]
             needed = 2 * OVERSAMPLE * series.span * (1 / low[rows] - 1 / high[rows])
-            wide = np.bincount(group, needed > MOST_FREQUENCIES)[group] > 0
+            wide = group_sums(group, needed > MOST_FREQUENCIES) > 0
             found.doubt[rows[wide]] = Doubt.TOO_WIDE
             usable = np.flatnonzero((series.lengths > 0) & (needed > 0) & ranged[rows] & ~wide)
             searched, firsts, sizes = np.unique(group[usable], True, return_counts=True)

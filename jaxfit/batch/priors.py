@@ -17,6 +17,7 @@ import numpy as np
 from jaxfit.batch.job import Job, Outcome
 from jaxfit.batch.starts import with_solution
 from jaxfit.batch.strategy import solve
+from jaxfit.data.arrays import group_sums
 from jaxfit.solver.covariance import Solution
 
 _ROUNDS = 100
@@ -94,5 +95,4 @@ def _copies(job: Job, fitted: np.ndarray) -> np.ndarray:
 
 def _pooled(job: Job, values: np.ndarray) -> np.ndarray:
     """For each curve, the sum over its group."""
-    values = np.nan_to_num(values.astype(float))
-    return values if job.groups is None else np.bincount(job.groups, values)[job.groups]
+    return group_sums(job.groups, np.nan_to_num(values.astype(float)))

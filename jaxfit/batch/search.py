@@ -182,7 +182,7 @@ class _Record:
         ladder = np.sort(np.minimum(excess, _RIVAL), 0)
         rivals = ((np.diff(ladder, axis=0) >= _SAME) & (ladder[1:] < _RIVAL)).sum(0)
         confirmed = hits >= max(2, 2 * dimensions - 4) + 2 * rivals + np.where(noise, 0, dimensions)
-        usual = 2 ** min(dimensions + 1 + self.structure.elusive, 10)
+        usual = 2 ** min(dimensions + 1 + self.structure.rugged, 10)
         # A weak signal leaves room for narrow minima, however often a wide one has been found.
         confirmed &= strong | (made >= np.where(noise, min(usual, _WEAK_ATTEMPTS), usual))
         stale = made - (excess < 1).argmax(0) > _PATIENCE * dimensions
@@ -222,7 +222,7 @@ class _Record:
             return within_errors(cost, dof) & ~(trend >= _TREND)
         # A fast wave looks like noise from one point to the next.
         explains = cost < self.best.flat_cost[which] / 2
-        return (trend < _TREND) & (explains | (not self.structure.elusive))
+        return (trend < _TREND) & (explains | (not self.structure.rugged))
 
 
 def within_errors(chi2: np.ndarray, dof: np.ndarray) -> np.ndarray:

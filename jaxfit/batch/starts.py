@@ -12,6 +12,7 @@ from jaxfit._backend.programs import Demands, Function
 from jaxfit._backend.sums import Tiling
 from jaxfit.batch.job import Job, demands_of, subset
 from jaxfit.batch.search import Searched, levels_of, rough_setup, search, structure
+from jaxfit.data.arrays import group_sums
 from jaxfit.data.curves import compact
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.guess import Guess, best_hint
@@ -285,5 +286,5 @@ def _at_quantile(groups: np.ndarray, values: np.ndarray, share: float) -> np.nda
 def with_their_groups(job: Job, flags: np.ndarray) -> np.ndarray:
     """The numbers of the flagged curves, and of the others in their groups."""
     if job.groups is not None:
-        flags = np.bincount(job.groups, flags)[job.groups] > 0
+        flags = group_sums(job.groups, flags) > 0
     return np.flatnonzero(flags)

@@ -31,6 +31,7 @@ from jaxfit.batch.starts import (
     with_solution,
     with_their_groups,
 )
+from jaxfit.data.arrays import group_sums
 from jaxfit.solver.covariance import Solution
 from jaxfit.solver.fit import FAST_ITERATIONS
 from jaxfit.status import Status
@@ -221,10 +222,7 @@ def _try(
 
 def _beats(job: Job, new: Solution, old: Solution, groups: np.ndarray | None) -> np.ndarray:
     """A lower score wins. Between two that are the same minimum, the better status does."""
-
-    def pooled(values: np.ndarray) -> np.ndarray:
-        return values if groups is None else np.bincount(groups, np.nan_to_num(values))[groups]
-
+    pooled = partial(group_sums, groups)
     with np.errstate(all="ignore"):
         new_score, old_score = (pooled(_score(job, solution)) for solution in (new, old))
         new_fitted, old_fitted = (pooled(1.0 * ~np.isnan(s.cost)) for s in (new, old))

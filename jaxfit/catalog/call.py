@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from jaxfit.result import FitResult
 
 Names = str | Sequence[str]
-PerCurve = str | ArrayLike
+type PerCurve = str | ArrayLike
 
 FDR = 0.05
 _KEPT_BATCHES = 5  # by default, a result holds the points of no more batches than this

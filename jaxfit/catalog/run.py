@@ -70,7 +70,7 @@ class Catalog:
         if wrong := self.table_fit.array_lengths - {count}:
             raise ValueError(f"The table has {count} curves, but {wrong.pop()} values are given.")
 
-    def run(
+    def run[T](
         self,
         work: Callable[[CurveBatch], T],
         client: Any = None,

@@ -98,6 +98,20 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
+def reduce_runs(
+    operation: np.ufunc, values: np.ndarray, offsets: np.ndarray, empty: float
+) -> np.ndarray:
+    """Each curve's flat values reduced to one, which is ``empty`` where it has none."""
+    found, filled = np.full(len(offsets) - 1, empty, float), offsets[1:] > offsets[:-1]
+    found[filled] = operation.reduceat(values, offsets[:-1][filled], dtype=float)
+    return found
+
+
+def group_sums(groups: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """For each curve, the sum over its group, without NaNs. With no groups, its own value."""
+    return values if groups is None else np.bincount(groups, np.nan_to_num(values))[groups]
+
+
 def is_arrow_lists(value: Any) -> bool:
     return hasattr(getattr(value, "type", None), "value_field") and hasattr(value, "filter")
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.data.arrays import Ragged, each, is_complex, numeric, offsets_of, spans
+from jaxfit.data.arrays import Ragged, each, is_complex, numeric, offsets_of, reduce_runs, spans
 from jaxfit.data.labels import Labels
 from jaxfit.data.units import Units
 from jaxfit.solver.points import present
@@ -147,8 +147,7 @@ class Curves:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each curve's sum of flat per-point values."""
-        sums = np.add.reduceat(np.append(values, 0), self.offsets[:-1], dtype=float)
-        return np.where(self.lengths > 0, sums, 0)
+        return reduce_runs(np.add, np.ravel(values), self.offsets, 0)
 
     def points_of(self, index: np.ndarray) -> np.ndarray:
         """Where these curves' points are in a flat per-point array."""

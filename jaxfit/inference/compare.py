@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxfit.batch.strategy import solve
+from jaxfit.data.arrays import group_sums
 from jaxfit.inference.fits import Fits, group_labels, group_total, has_solution, in_split_group
 from jaxfit.inference.likelihood import information_criterion, nested_p_value
 from jaxfit.inference.refits import obstacle, settled
@@ -60,7 +61,7 @@ def compare_fits(a: Fits, b: Fits) -> Comparison:
     if a.groups is not None or b.groups is not None:
         labels = _common_groups(a, b)
         lopsided = ~comparable & (has_solution(a) | has_solution(b))
-        comparable &= np.bincount(labels, lopsided)[labels] == 0
+        comparable &= group_sums(labels, lopsided) == 0
         a, b = _pooled(a, labels), _pooled(b, labels)
 
     numbers: dict[str, np.ndarray] = {}

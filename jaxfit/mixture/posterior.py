@@ -41,7 +41,6 @@ lazy from jaxfit.mixture.pictures import corner, plot
 
 if TYPE_CHECKING:
     import pandas
-    import pyarrow
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -72,7 +71,7 @@ class Posterior:
         return self._plain.shape
 
     @property
-    def keys(self) -> "pyarrow.Table | None":
+    def keys(self) -> "pa.Table | None":
         """From ``fit_table``, the ``by`` columns with a row for each curve. Otherwise None."""
         return self._plain.keys
 
@@ -268,7 +267,7 @@ class Posterior:
         """
         return corner(self, names)
 
-    def to_arrow(self) -> "pyarrow.Table":
+    def to_arrow(self) -> "pa.Table":
         """A table with a row per curve: its keys, ``NAME`` and ``NAME_err``, then statistics.
 
         ``r_hat`` and ``ess`` are the worst of any parameter.
@@ -338,7 +337,7 @@ class Posterior:
         plain = replace(self._plain, solution=solution)
         return replace(self, _plain=plain, _samples=self._samples._replace(statistics=statistics))
 
-    def with_keys(self, keys: "pyarrow.Table | None") -> Self:
+    def with_keys(self, keys: "pa.Table | None") -> Self:
         """The posterior with other ``keys``, which lead its tables and label its pictures.
 
         Parameters

@@ -15,6 +15,7 @@ from jax import Array
 from jax.scipy.special import log_ndtr
 lazy from scipy import special
 
+from jaxfit.data.arrays import reduce_runs
 from jaxfit.data.curves import Curves, compact
 from jaxfit.noise.base import Noise, Prediction, Sample
 from jaxfit.noise.errors_in_x import sigma_of
@@ -150,7 +151,7 @@ class Censored(Gaussian):
                 continue
             own = sign * columns["y"]
             limits = np.where(sample.used & (side == sign), own, -np.inf)
-            highest = np.maximum.reduceat(np.append(limits, -np.inf), sample.curves.offsets[:-1])
+            highest = reduce_runs(np.maximum, limits, sample.curves.offsets, -np.inf)
             threshold = np.fmin(sample.each(highest), own)
             drawn[name] = sign * y < threshold
             y = np.where(drawn[name], sign * threshold, y)

@@ -33,7 +33,7 @@ REVERSED = 0.2  # the handicap of a negative scale, in variances, so that it nev
 
 _DRAWS = 8  # in an attempt, for each nonlinear parameter
 _MOST_DRAWS = 64
-_ELUSIVE = 3  # times as many draws, where few of them can be good
+_RUGGED = 3  # times as many draws, where few of them can be good
 _ITERATIONS = 20
 _MORE_DRAWS, _MORE_ITERATIONS = 4, 16  # the attempts after which each is doubled
 _TOLERANCE = 0.1  # standard errors: enough to tell one minimum from another
@@ -224,7 +224,7 @@ class Effort(NamedTuple):
     def of(cls, structure: Structure, seed: int, made: int = 0) -> "Effort":
         """It grows with the attempts that were ``made``, as the curve proves to be hard."""
         draws = min(_DRAWS * len(structure.nonlinear), _MOST_DRAWS)
-        draws *= (_ELUSIVE if structure.elusive else 1) * (1 + (made >= _MORE_DRAWS))
+        draws *= (_RUGGED if structure.rugged else 1) * (1 + (made >= _MORE_DRAWS))
         offset = np.random.SeedSequence(seed).generate_state(1)[0]
         return cls(
             np.int32(draws), np.int32(_ITERATIONS * (1 + (made >= _MORE_ITERATIONS))), offset

@@ -19,7 +19,7 @@ class Structure(NamedTuple):
     linear: Numbers  # the aₖ
     nonlinear: Numbers  # θ
     parts: tuple[Numbers, ...] = ()  # the θ of each fₖ, unless they are among another's
-    elusive: bool = False  # some θ is a frequency, or is used where the formula cannot be read
+    rugged: bool = False  # some θ is a frequency, or is used where the formula cannot be read
     alike: tuple[tuple[Numbers, ...], ...] = ()  # sets of terms that could change places
 
 
