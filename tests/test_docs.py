@@ -35,6 +35,7 @@ def anchors_of(page):
 
 @pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if python_of(page)])
+@pytest.mark.slow
 def test_the_code_runs_and_its_assertions_hold(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")

@@ -14,6 +14,8 @@ from scipy import stats
 
 import jaxfit
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

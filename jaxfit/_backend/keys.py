@@ -7,7 +7,10 @@ fix all that it does. That is never so of a user's own function or class, which 
 import dataclasses
 import hashlib
 import os
+import platform
+import re
 import sys
+from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from importlib.metadata import version
@@ -19,7 +22,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive, primitives
-from jaxlib import xla_client
 
 from jaxfit._backend import devices
 from jaxfit._backend.jaxprs import equations
@@ -27,6 +29,7 @@ from jaxfit._backend.tracing import Traced
 
 _PACKAGE, _JAX = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(jax.__file__).parent}{os.sep}")
 _LIBRARIES = "jax", "jaxlib", "numpy", "scipy", "numpyro", "optax"
+_PROCESSOR = r"^(?:model name|flags|Features|CPU part)\s*:.*"  # on x86 and on Arm
 _ATOMS = type(None), bool, int, float, complex, str, bytes, range, slice
 _PRIMITIVES = {
     each
@@ -132,11 +135,13 @@ def _versions() -> tuple[str, ...]:
 
 @cache
 def _hardware(device: Any) -> tuple:
-    """JAX's own cache knows a processor's instruction sets by this fingerprint too."""
-    topology = xla_client.get_topology_for_devices([device]).fingerprint()
-    vectors = np.show_config(mode="dicts").get("SIMD Extensions")
+    """Where the processor's instruction sets are not listed, programs are kept for each host."""
+    processor = [platform.machine(), platform.node()]
+    with suppress(OSError):
+        listing = Path("/proc/cpuinfo").read_text()
+        processor = sorted(set(re.findall(_PROCESSOR, listing, re.MULTILINE))) or processor
     software = device.client.platform_version
-    return device.id, device.device_kind, software, topology, vectors, devices.cores()
+    return device.id, device.device_kind, software, processor, devices.cores()
 
 
 _IMPORTED = _source()

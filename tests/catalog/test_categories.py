@@ -15,6 +15,8 @@ from jaxfit.catalog import fit_to_file
 from jaxfit.data.categories import encode, text_predictors, warn_of_mismatch
 from jaxfit.models.base import as_model
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"x": ("x", "band"), "y": "y", "sigma": "sigma", "by": "id"}
 
 

@@ -12,6 +12,8 @@ from jaxfit import fit_table
 from jaxfit.catalog import fit_to_file
 from jaxfit.cli import main
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"x": "x", "y": "y", "sigma": "sigma", "by": "id"}
 
 

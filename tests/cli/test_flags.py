@@ -20,6 +20,8 @@ from jaxfit.cli import main
 from jaxfit.cli.arguments import make_parser
 from tests import hogg
 
+pytestmark = pytest.mark.slow
+
 XY = "--model line --x x --y y"
 LINE = f"line.csv {XY}"
 WEIGHTED = f"{LINE} --sigma dy"
@@ -313,14 +315,12 @@ def test_rout_drops_a_wild_point(fits):
 MIXTURE = f"hogg.csv {XY} --sigma dy --mixture"
 
 
-@pytest.mark.slow
 def test_the_mixture_finds_hoggs_line(fits):
     found = fits(f"{MIXTURE} --outliers --no-scatter --prior slope=0:10")
     assert_allclose(found.slope, 2.255, atol=0.04)  # the median, by integration on a grid
     assert "outlier_fraction" in found and "scatter" not in found
 
 
-@pytest.mark.slow
 def test_without_outliers_the_posterior_is_that_of_least_squares(fits, batches):
     flags = f"{MIXTURE} --no-outliers --chains 2 --draws 300"
     first, again, other = (fits(f"{flags} --seed {seed}") for seed in (1, 1, 2))

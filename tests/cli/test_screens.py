@@ -10,6 +10,8 @@ import pytest
 
 from jaxfit.cli import main
 
+pytestmark = pytest.mark.slow
+
 MANUAL = Path(__file__).parents[2] / "docs" / "screens.md"
 
 

@@ -9,6 +9,8 @@ import jaxfit
 from jaxfit import models
 from tests.engine.common import values
 
+pytestmark = pytest.mark.slow
+
 MOLAR = np.repeat([0, *np.geomspace(1e-11, 1e-5, 11)], 2)
 BLOCKED = np.repeat(np.geomspace(1e-10, 3e-8, 12), 2), np.tile([0, 1], 12)
 ENZYME = np.tile(np.geomspace(2, 400, 6), 4), np.repeat([0, 0.01, 0.03, 0.1], 6)

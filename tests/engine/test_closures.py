@@ -20,6 +20,8 @@ from jaxfit.batch.source import Source
 from jaxfit.catalog.call import fit_to_file
 from jaxfit.models.base import as_model
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(0.1, 5.9, 20)
 
 

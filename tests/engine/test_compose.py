@@ -14,6 +14,8 @@ from jaxfit.models import exponential, gaussian, hill, line, lookup, power_law
 from jaxfit.models.redundancy import redundant_scales
 from tests.engine.common import scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(1, 30, 48)
 
 

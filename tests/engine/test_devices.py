@@ -18,7 +18,10 @@ from jaxfit._backend import devices, programs
 from jaxfit.batch import resident
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, scipy_minimum, values
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the real thing")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs the real thing"),
+]
 
 
 def use_two_devices():

@@ -9,6 +9,8 @@ import jaxfit
 from jaxfit import Status, models
 from tests.engine.common import decay, numpy_decay, scipy_minimum, values
 
+pytestmark = pytest.mark.slow
+
 SHARED = {"shared": ["rate"], "p0": [10, 1]}
 
 

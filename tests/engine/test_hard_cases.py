@@ -10,6 +10,8 @@ import jaxfit
 from benchmarks.nist import FUNCTIONS
 from jaxfit import Status
 
+pytestmark = pytest.mark.slow
+
 VALUES = """bjd_eclipse_time mjd_quadratic cgs_line_1e-17 picomolar_kd hill_zero_dose_shallow
 bazin_exp_overflow big_endian_fits int32_cubic nan_in_x_and_y absolute_sigma optimum_on_bound
 start_amplitude_zero optimum_at_zero step_leaves_domain""".split()  # noqa: SIM905

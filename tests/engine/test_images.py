@@ -13,6 +13,8 @@ from jaxfit.api.request import make_job
 from jaxfit.options import Options
 from tests.engine.common import scipy_minimum, values
 
+pytestmark = pytest.mark.slow
+
 ROWS, COLUMNS = np.mgrid[:4, :6]
 OMEGA = np.geomspace(0.01, 100, 12)
 RANDOM = np.random.default_rng(0)

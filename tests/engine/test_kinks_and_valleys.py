@@ -11,6 +11,8 @@ import jaxfit
 from jaxfit import Status, models
 from tests.engine.common import decay, numpy_decay, scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 X, SIGMA, START = np.linspace(0, 10, 24), 0.3, [0, 0.5, -1, 5.1]
 
 
@@ -59,7 +61,9 @@ def test_the_errors_at_a_kink_are_its_flatter_sides_and_cover_the_truth(sticks):
         allowed = [np.diag(np.linalg.inv(j.T @ j)) ** 0.5 for j in (flatter, np.mean(sides, 0))]
         assert np.isclose(error, allowed, rtol=1e-3).all(1).any()
     distance = abs(found - truth[at_kink]) / errors
-    assert_allclose((distance < 1).mean(0), 0.683, atol=0.08)
+    *others, knee = (distance < 1).mean(0)
+    assert_allclose(others, 0.683, atol=0.08)
+    assert 0.65 < knee < 0.82  # the flatter side's error is the larger of the two
     assert_allclose((distance < 1.96).mean(0), 0.95, atol=0.04)
 
 

@@ -7,6 +7,8 @@ from scipy import optimize
 import jaxfit
 from tests.engine.common import decays
 
+pytestmark = pytest.mark.slow
+
 LIGAND = np.logspace(-3, 2, 18)
 BOUND = LIGAND / (1 + LIGAND) + 0.03 * np.random.default_rng(0).normal(size=(5, 18))
 TIGHT = {"ftol": 1e-15, "xtol": 1e-15, "gtol": 1e-15}

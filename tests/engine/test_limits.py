@@ -11,6 +11,8 @@ import jaxfit
 from jaxfit import Status, models
 from jaxfit.noise.censored import limit_terms
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(0, 10, 24)
 
 

@@ -12,6 +12,8 @@ from benchmarks.simulated import SHAPES, simulate
 from jaxfit import Status, models
 from tests.engine.common import scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_each_is_fitted_with_no_start(name, quiet):

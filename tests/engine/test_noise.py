@@ -14,6 +14,8 @@ from jaxfit import Status, models
 from tests import hogg
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(-1, 1, 20)
 DESIGN = np.column_stack([X**0, X])
 LINKS = sm.families.links

@@ -13,6 +13,8 @@ from benchmarks import periods
 from jaxfit import FitResult, FitWarning, Status, models
 from jaxfit.batch.periods import searched_power
 
+pytestmark = pytest.mark.slow
+
 RANGE = 1, 10
 TIME = np.sort(np.random.default_rng(0).uniform(0, 300, 60))
 NOISE = np.random.default_rng(1).normal(0, 0.03, (40, 60))

@@ -14,6 +14,8 @@ import jaxfit
 from jaxfit import Status, models
 from jaxfit.parameters import Prior
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(0.1, 3, 14)
 TIGHT = {"xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
 PRIORS = {"height": dist.Normal(9, 0.4), "rate": dist.LogNormal(0.2, 0.1)}

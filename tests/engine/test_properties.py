@@ -10,7 +10,7 @@ import jaxfit
 from jaxfit import models
 from tests.engine.common import decay, decays, values
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 seeds, decades = st.integers(0, 2**32 - 1), st.integers(-20, 20)
 

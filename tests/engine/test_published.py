@@ -11,6 +11,8 @@ from jaxfit import Status, models
 from tests import hogg
 from tests.engine.common import values
 
+pytestmark = pytest.mark.slow
+
 # The whole of both suites is run by `python -m benchmarks.accuracy`. These are its hardest.
 NONLINEAR = "Bennett5", "BoxBOD", "MGH10", "MGH17", "Nelson"
 LINEAR = "Filip", "Wampler5"

@@ -13,6 +13,8 @@ from jaxfit import Status
 from jaxfit._backend import series
 from tests.engine.common import values
 
+pytestmark = pytest.mark.slow
+
 MELT, BINDING = PRACTICE["Boltzmann melt"], PRACTICE["two-site binding"]
 T = MELT.x
 

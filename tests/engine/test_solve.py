@@ -10,6 +10,8 @@ import jaxfit
 from jaxfit import Status
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def double_precision():

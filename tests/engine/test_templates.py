@@ -11,6 +11,8 @@ import jaxfit
 from jaxfit.models import template
 from tests.engine.common import scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 
 def flare(u):
     u = np.clip(u, -99, 999)

@@ -22,6 +22,8 @@ from jaxfit.mixture.specification import specify
 from jaxfit.options import Options
 from tests.engine.common import decay, decays, values
 
+pytestmark = pytest.mark.slow
+
 X, Y, SIGMA = (array[0] for array in decays(1))
 LINE = np.polyfit(X, Y, 1, w=1 / SIGMA)[::-1]
 # MJD 60000 began on 25 February 2023.

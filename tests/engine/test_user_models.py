@@ -16,6 +16,8 @@ from jaxfit.batch.source import Source
 from jaxfit.models.base import as_model
 from tests.engine.common import decay, decays, numpy_decay, scipy_fit, values
 
+pytestmark = pytest.mark.slow
+
 X, Y, SIGMA = (array[0] for array in decays(1))
 EXPECTED = scipy_fit(numpy_decay, X, Y, SIGMA, [10, 1]).x
 TEMPLATE = np.linspace(0, 1, 9)

@@ -9,7 +9,7 @@ import jaxfit
 from jaxfit import models
 from jaxfit.inference import diagnostics
 
-pytestmark = [
+pytestmark = [pytest.mark.slow, []
     pytest.mark.filterwarnings("ignore::jaxfit.FitWarning"),
     pytest.mark.filterwarnings("error::RuntimeWarning"),
 ]

@@ -8,7 +8,7 @@ from scipy import optimize, stats
 import jaxfit
 from jaxfit import models
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 DOSES = np.geomspace(0.1, 100, 12)
 
 

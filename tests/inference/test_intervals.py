@@ -11,7 +11,7 @@ from jaxfit import models
 from jaxfit.inference import bootstrap, profile
 from tests import hogg
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 DOSES = np.r_[0, 0, np.geomspace(0.01, 100, 22)]
 TRUTH = {"e0": 1, "einf": 0.1, "ec50": 1, "slope": 1.2}
 X = np.linspace(0, 2, 20)

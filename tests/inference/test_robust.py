@@ -8,6 +8,8 @@ from scipy import stats
 import jaxfit
 from jaxfit import models
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(24.0)
 SHAPE = 200, 24
 

@@ -9,7 +9,7 @@ from scipy import optimize, stats
 import jaxfit
 from jaxfit import Clip, models
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 DOSE = np.geomspace(0.01, 100, 16)
 
 

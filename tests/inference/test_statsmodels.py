@@ -15,6 +15,8 @@ from statsmodels.stats.stattools import durbin_watson
 import jaxfit
 from tests import hogg
 
+pytestmark = pytest.mark.slow
+
 close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-12)
 X = np.linspace(0, 2, 20)
 DESIGN, NEW = sm.add_constant(X), sm.add_constant(np.array([-0.5, 0.7, 3]))

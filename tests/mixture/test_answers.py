@@ -13,6 +13,8 @@ from jaxfit.mixture.samplers import Transitions
 from jaxfit.mixture.specification import specify
 from tests import hogg
 
+pytestmark = pytest.mark.slow
+
 # For these priors, a grid integration and a long emcee run agree on the quantiles below.
 FLAT = {
     "slope": dist.Uniform(0, 10),

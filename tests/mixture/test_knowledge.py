@@ -15,6 +15,8 @@ from jaxfit.mixture import Posterior
 from jaxfit.parameters import Prior
 from tests import hogg
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(0, 9, 19)
 NOISE = np.random.default_rng(2).normal(size=19)
 OUTLIERS = {"outlier_fraction": 0.1, "outlier_mean": 4.0, "outlier_log_variance": 3.0}

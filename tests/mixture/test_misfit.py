@@ -12,6 +12,8 @@ from jaxfit.data.curves import Curves
 from jaxfit.mixture.misfit import FittedPoints, least_noise, signal_runs
 from tests import hogg
 
+pytestmark = pytest.mark.slow
+
 X = np.arange(20.0)
 NOISE = np.random.default_rng(0).normal(size=20)
 

@@ -16,7 +16,7 @@ import jaxfit
 from jaxfit import models
 from jaxfit.plot.report import Report
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 FLAGS = """headless disable-gpu disable-quic no-first-run disable-background-networking
     disable-component-update disable-sync window-size=1440,1100"""
 MARKUP = [

@@ -14,7 +14,7 @@ from jaxfit import models
 from jaxfit.plot import plot_periodograms
 from tests import hogg
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")]
 
 
 def artist(axes, label):
