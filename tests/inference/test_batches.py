@@ -9,7 +9,8 @@ import jaxfit
 from jaxfit import models
 from jaxfit.inference import diagnostics
 
-pytestmark = [pytest.mark.slow, []
+pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::jaxfit.FitWarning"),
     pytest.mark.filterwarnings("error::RuntimeWarning"),
 ]
