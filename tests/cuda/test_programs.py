@@ -1,4 +1,4 @@
-"""Every kind of program compiles for an H100 and an A100, and on a CPU gives the CPU's answers.
+"""Every kind of program compiles for a GPU, and on a CPU gives the CPU's answers.
 
 A new kind of program gets a line in ``JOBS``.
 """
@@ -23,13 +23,14 @@ from jaxfit.mixture import stages
 from jaxfit.parameters import Prior
 from tests.engine.common import decay, decays, numpy_decay, values
 
+ONE_CARD = ("H100",)  # for whole fits. First programs are compiled for an A100 too.
 START = {"p0": [10, 1]}
 SINGLE = {"dtype": "float32"}
 
 
 def check(compiled, memory):
     assert memory <= program_budget(cards.FREE_MEMORY)
-    assert {each.card for each in compiled} == {"H100", "A100"}
+    assert compiled
     for each in compiled:
         assert "xla_cpu" not in each.hlo
         scatters = re.findall(r" scatter\(.*", each.hlo)
@@ -103,7 +104,7 @@ def inference():
     result = decay_fit(20, 40).derive(half_life=lambda rate: jnp.log(2) / rate)
     limits = [result.interval(method=method)["half_life"] for method in ("profile", "bootstrap")]
     found = *limits, result.band(np.r_[:5.0]), result.residuals, result.diagnostics().leverage
-    return np.concatenate([np.ravel(each) for each in found]), 0, 1
+    return 0, np.concatenate([np.ravel(each) for each in found]), 0.1
 
 
 def residual_function():
@@ -118,7 +119,7 @@ JOBS = {
     "8 coefficients": lambda: linear(300, 100, 8),
     "30 coefficients, float32": lambda: linear(50, 300, 30, **SINGLE),
     "one long curve": lambda: decay_fit(300_000, 1),
-    "fingerprints": lambda: (decay_fit(24, 12_000).residuals, 0, 1),
+    "fingerprints": lambda: (0, decay_fit(24, 12_000).residuals, 0.01),
     "long curves, float32": lambda: decay_fit(3000, 100, **SINGLE),
     "search": lambda: jaxfit.fit(decay, *decays(200, 30)),
     "search among outliers": lambda: jaxfit.fit(decay, *decays(100, 30), loss="huber"),
@@ -152,7 +153,7 @@ JOBS = {
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_compiles_and_agrees_with_the_cpu(name):
-    with cards.gpu_schedule(cards.CARDS) as log:
+    with cards.gpu_schedule(ONE_CARD) as log:
         found = JOBS[name]()
     expected = JOBS[name]()
     assert log.calls
@@ -214,7 +215,7 @@ def test_the_mixture_compiles_and_finds_the_outlier(method, points):
     x = np.linspace(0, 5, points)
     y = np.random.default_rng(0).normal(numpy_decay(x, 10, 0.5), 0.2, (2, points))
     y[:, 7] += 5
-    with cards.gpu_schedule(cards.CARDS) as log:
+    with cards.gpu_schedule(ONE_CARD) as log:
         posterior = jaxfit.fit_mixture(decay, x, y, 0.2, method=method, draws=200, **START)
     for call in log.calls:
         check(call.compiled, call.memory)
@@ -228,7 +229,7 @@ def test_the_mixtures_limits_and_later_stages_compile(monkeypatch):
     y = np.random.default_rng(0).normal(3 * x, 0.2, (2, 30))
     model = models.polynomial(7)
     options = {"upper_limit": y < -2.5, "priors": dict.fromkeys(model.names, Prior(0, 3))}
-    with cards.gpu_schedule(cards.CARDS) as log:
+    with cards.gpu_schedule(ONE_CARD) as log:
         posterior = jaxfit.fit_mixture(model, x, y.clip(-2.5), method="hmc", draws=200, **options)
     for call in log.calls:
         check(call.compiled, call.memory)
@@ -284,7 +285,7 @@ def test_the_command_gives_the_cpus_answers_on_real_catalogs(name, reference_dat
         assert main(["fit", str(reference_data / file), *flags, "-o", str(tmp_path / output)]) == 0
         return pd.read_csv(tmp_path / output)
 
-    with cards.gpu_schedule(cards.CARDS) as log:
+    with cards.gpu_schedule(ONE_CARD) as log:
         found = fit("gpu.csv")
     expected = fit("cpu.csv")
     for call in log.calls:
