@@ -18,7 +18,7 @@ def names_in(path):
     found = set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         dotted = [getattr(node, field, None) for field in ("id", "attr", "arg", "module", "name")]
-        for name in filter(None, dotted):
+        for name in (each for each in dotted if isinstance(each, str)):
             parts = name.split(".")
             found |= {*parts, ".".join(parts[:2])}
     return found
