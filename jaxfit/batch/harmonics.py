@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 import numpy as np
 lazy from scipy import special
-lazy from scipy.special import fdtrc
 
 from jaxfit.batch.periodogram import Bands, highest_peaks, map_series
 from jaxfit.data.arrays import spans
@@ -340,7 +339,7 @@ def _p_of_further_terms(
     left = bands.total(bands.dof - fuller.freedom)
     ratio = bands.total(unit * (plain.cost - fuller.cost)) / bands.total(unit * fuller.cost)
     statistic = np.maximum(ratio * left / added / overlap.in_band, 0)
-    p = fdtrc(added * overlap.in_band / overlap.in_all, left / overlap.in_all, statistic)
+    p = special.fdtrc(added * overlap.in_band / overlap.in_all, left / overlap.in_all, statistic)
     return np.nan_to_num(p, nan=1)
 
 
