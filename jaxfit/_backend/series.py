@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxfit._backend.rewrites import rewritten
-from jaxfit._backend.routines import in_routine
+from jaxfit._backend.routines import in_routine, once
 
 _SINE = [(-1) ** k * (2 * np.pi) ** (2 * k + 1) / factorial(2 * k + 1) for k in range(11)]
 _ARTANH = [2 / (2 * k + 1) for k in range(11)]
@@ -77,7 +77,8 @@ def _logarithm(x: Array) -> Array:
     exponent = lax.shift_right_arithmetic(bits - _ROOT_HALF, np.int64(_MANTISSA_BITS))
     m = lax.bitcast_convert_type(bits - exponent * 2**_MANTISSA_BITS, jnp.float64)
     value = exponent.astype(jnp.int32) * np.log(2) + _odd_polynomial(_ARTANH, (m - 1) / (m + 1))
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    value = jnp.where(x > 0, jnp.where(x < jnp.inf, value, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    return once(value)  # XLA takes plain arithmetic for cheap, and would repeat it for each reader
 
 
 _sine.defjvps(lambda change, _, x: change * _cosine(x))

@@ -244,7 +244,10 @@ class Density:
             return jax.tree.map(lambda term: jnp.where(tile.weight > 0, term, 0), terms(tile))
 
         def update(totals: Any, tile: Points) -> Any:
-            return jax.tree.map(lax.add, totals, jax.tree.map(jnp.sum, counted(first(tile))))
+            # Unless it is one part, XLA lifts a separate copy of the parameters out of the loop for
+            # each derivative, and then works out the model once for each.
+            found = subroutine(counted)(first(tile))
+            return jax.tree.map(lax.add, totals, jax.tree.map(jnp.sum, found))
 
         zeros = jax.tree.map(lambda a: jnp.zeros((), a.dtype), counted.eval_shape(first(points)))
         return subroutine(lambda: over_tiles(update, zeros, points, self.count, rows))()
