@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxfit._backend import cache
 from jaxfit._backend.devices import jax_settings
-from jaxfit._backend.routines import ROUTINE_OPTIONS, for_accelerator, once, routine
+from jaxfit._backend.routines import ROUTINE_OPTIONS, for_accelerator, once, routine, subroutine
 from jaxfit._backend.sums import Tiling
 from jaxfit._backend.tracing import explaining
 
@@ -128,7 +128,8 @@ def block_function(kernel: Kernel, function: Function, layout: Layout, seen: dic
         rows, *points = jax.tree.leaves(shapes)
         empty = [jnp.zeros((len(rows), most * layout.lanes), rows.dtype)]
         empty += [jnp.zeros((most, *each.shape), each.dtype) for each in points]
-        table, *points = lax.fori_loop(0, chunks, visit, tuple(empty))
+        # XLA takes apart a loop whose body has work for several threads, unless that is one call.
+        table, *points = lax.fori_loop(0, chunks, subroutine(visit), tuple(empty))
         return table, points[0] if points else None
 
     if layout.accelerated:

@@ -1,13 +1,15 @@
-"""Sines and logarithms that vectorise, for the solver's passes over the points.
+"""Quick sines, logarithms and exponentials, for the solver's passes over the points.
 
-On a CPU, XLA calls the C library for these one number at a time, which can be most of a model's
-cost. The series here are plain arithmetic. They err by no more than a few roundings of the argument
-or of the result would.
+These can be most of a model's cost. On a CPU, XLA calls the C library for the first two, one number
+at a time, and its own exponential takes 1.4 times as long as this one. The series here are plain
+arithmetic. They err by no more than a few roundings of the argument or of the result would.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 from functools import lru_cache
+from itertools import batched
 from math import factorial
 from typing import Any
 
@@ -16,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
+from numpy.polynomial import Chebyshev, Polynomial
 
 from jaxfit._backend.rewrites import rewritten
 from jaxfit._backend.routines import in_routine, once
@@ -23,11 +26,22 @@ from jaxfit._backend.routines import in_routine, once
 _SINE = [(-1) ** k * (2 * np.pi) ** (2 * k + 1) / factorial(2 * k + 1) for k in range(11)]
 _ARTANH = [2 / (2 * k + 1) for k in range(11)]
 _ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
-_MANTISSA_BITS = 52
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
+_LN2_HEAD = round(np.log(2) * 2**32) / 2**32  # so short that its multiples are exact
+_LN2_TAIL = float(Decimal(2).ln() - Decimal(_LN2_HEAD))
+_UNDERFLOW, _OVERFLOW = -708.4, 710.0  # arguments whose exponentials are zero and infinity
+# 2·(eʳ − 1 − r)/r² for |r| <= ½·ln 2. Chebyshev's economisation spares two of Taylor's terms.
+_EXP = (
+    Polynomial([2 / factorial(k) for k in range(2, 17)])
+    .convert(kind=Chebyshev, domain=[-np.log(2) / 2, np.log(2) / 2])
+    .cutdeg(9)
+    .convert(kind=Polynomial)
+    .coef.tolist()
+)
 
 
 def vectorised(function: Any) -> Any:
-    """A traced model, in a routine with series for its float64 sines, cosines and logarithms."""
+    """A traced model, in a routine with series for those functions where they are float64."""
     return _with_series(function) if in_routine() else function
 
 
@@ -43,15 +57,20 @@ def _with_series(function: Any) -> Any:
 
 
 def _series(eqn: JaxprEqn) -> Callable | None:
-    function = {"sin": _sine, "cos": _cosine, "log": _logarithm}.get(eqn.primitive.name)
+    function = _SERIES.get(eqn.primitive.name)
     return function if function and eqn.invars[0].aval.dtype == np.float64 else None  # type: ignore
 
 
+def _polynomial(coefficients: list, x: Array) -> Array:
+    """By Estrin's scheme, whose products can overlap. In Horner's, each waits for the last."""
+    while len(coefficients) > 1:
+        pairs = batched(coefficients, 2, strict=False)
+        coefficients, x = [low + high[0] * x if high else low for low, *high in pairs], x * x
+    return coefficients[0]
+
+
 def _odd_polynomial(coefficients: list[float], x: Array) -> Array:
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * (x * x) + coefficient
-    return total * x
+    return x * _polynomial(coefficients, x * x)
 
 
 def _of_turns(turns: Array) -> Array:
@@ -81,6 +100,33 @@ def _logarithm(x: Array) -> Array:
     return once(value)  # XLA takes plain arithmetic for cheap, and would repeat it for each reader
 
 
+@jax.custom_jvp
+def _exponential(x: Array) -> Array:
+    """With x = k·ln 2 + r, it is 2ᵏ⁻¹·2eʳ. 2ᵏ would overflow a little before eˣ does."""
+    x = jnp.where(x < _UNDERFLOW, _UNDERFLOW, x)  # clip() would spend more on keeping a NaN
+    x = jnp.where(x > _OVERFLOW, _OVERFLOW, x)
+    k = jnp.round(x * (1 / np.log(2)))
+    r = x - k * _LN2_HEAD - k * _LN2_TAIL
+    # Adding 2⁵² leaves a whole number in the low bits.
+    bits = lax.bitcast_convert_type(k + (2.0**_MANTISSA_BITS + _EXPONENT_BIAS - 1), jnp.int64)
+    power = lax.bitcast_convert_type(bits * 2**_MANTISSA_BITS, jnp.float64)
+    return once(power * _polynomial([2, 2, *_EXP], r))
+
+
+@jax.custom_jvp
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + _exponential(-x))
+
+
+_SERIES = {
+    "sin": _sine,
+    "cos": _cosine,
+    "log": _logarithm,
+    "exp": _exponential,
+    "logistic": _logistic,
+}
+_exponential.defjvps(lambda change, value, _: change * value)
+_logistic.defjvps(lambda change, value, _: change * (value * (1 - value)))
 _sine.defjvps(lambda change, _, x: change * _cosine(x))
 _cosine.defjvps(lambda change, _, x: -change * _sine(x))
 _logarithm.defjvps(lambda change, _, x: change / x)

@@ -56,9 +56,6 @@ def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: in
     if rows == len(jax.tree.leaves(data)[0]):
         return update(initial, data)
 
-    # Unless they are one part, XLA takes the reads of long columns for work for several threads.
-    long = any(array.nbytes >= _LONG_COLUMN for array in jax.tree.leaves(data))
-
     def cut(index: Array) -> Any:
         return jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, index * rows, rows, allow_negative_indices=False),
@@ -66,9 +63,12 @@ def over_tiles(update: Callable, initial: Any, data: Any, count: Array, rows: in
         )
 
     def visit(index: Array, carry: Any) -> Any:
-        return update(carry, (subroutine(cut) if long else cut)(index))
+        return update(carry, cut(index))
 
-    return lax.fori_loop(0, (count + rows - 1) // rows, visit, initial)
+    # XLA takes the reads of long columns for work for several threads.
+    long = any(array.nbytes >= _LONG_COLUMN for array in jax.tree.leaves(data))
+    tiles = lax.div(count + rows - 1, jnp.full_like(count, rows))  # // has code for the signs
+    return lax.fori_loop(0, tiles, subroutine(visit) if long else visit, initial)
 
 
 def fold(

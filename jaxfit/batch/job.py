@@ -242,9 +242,8 @@ class Fit(NamedTuple):
         common: Settings,
         chunk: Chunk,
     ) -> tuple[Any, Array | None]:
-        # One after the other, or XLA sees work for two threads and takes the routine apart.
-        prints, length = once((fingerprints(chunk.columns, chunk.length), chunk.length))
-        setup, chunk = self.setup._replace(function=function), chunk._replace(length=length)
+        prints = once(fingerprints(chunk.columns, chunk.length))
+        setup = self.setup._replace(function=function)
         solution, kept = fit_chunk(setup, tiling, constants, common, chunk)
         return (solution, prints), kept
 

@@ -66,14 +66,11 @@ def gather(columns: dict[str, Any], weight: Array, first: Array) -> Points:
     """The points. As 0·NaN is NaN, those of no weight become copies of row ``first``."""
 
     def mend(column: Array) -> Array:
-        nonlocal first
         inner = tuple(range(1, column.ndim - 1))
         index = jnp.expand_dims(first, (0, *inner))
         stand_in = jnp.take_along_axis(column, index, 0, mode="clip")
         stand_in = jnp.where(jnp.isfinite(stand_in), stand_in, 1)
-        column = jnp.where(jnp.expand_dims(weight > 0, inner), column, stand_in)
-        column, first = once((column, first))  # one after another, or XLA sees work for threads
-        return column
+        return once(jnp.where(jnp.expand_dims(weight > 0, inner), column, stand_in))
 
     rest = {name: column for name, column in columns.items() if name not in _CONSUMED}
     rest = jax.tree.map(mend, rest)

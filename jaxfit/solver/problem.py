@@ -94,7 +94,6 @@ class Problem:
     def evaluate(self, params: Array) -> QuadraticModel:
         """The cost and its quadratic model, in one pass over the points."""
         values, dtheta_du = self.coordinates.outward(params)
-        dtheta_du = _with_residual(dtheta_du)
         linearize = partial(self._linearize, values)
         if self.setup.qr or len(params) > WIDE:
             cost, probe, system = self._include_tiles(linearize)
@@ -111,11 +110,14 @@ class Problem:
         if self.setup.parameters.penalised:
             rows = self._penalty_rows(values)
             cost, system = cost + add_up(rows[:, -1] ** 2), system.including(rows)
-        # By the chain rule, J in the solver's coordinates has each column times dθ/du.
-        factor = dtheta_du if self.setup.qr else dtheta_du * dtheta_du[:, None]
+        if self.coordinates.signs is not None:
+            # By the chain rule, J in the solver's coordinates has each column times dθ/du.
+            dtheta_du = _with_residual(dtheta_du)
+            factor = dtheta_du if self.setup.qr else dtheta_du * dtheta_du[:, None]
+            system = type(system)(system.matrix * factor)
         sound = self.setup.trusted or self.setup.qr
         patched = jnp.zeros(cost.shape, bool) if sound else ~jnp.isfinite(probe)
-        return QuadraticModel(cost, type(system)(system.matrix * factor), patched)
+        return QuadraticModel(cost, system, patched)
 
     def terms(self, params: Array) -> Terms:
         """The objective at each point, ``(N, C)``."""

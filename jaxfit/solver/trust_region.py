@@ -8,9 +8,10 @@ Mathematics 630), as in MINPACK's ``lmder``; the bounds are an addition.
 
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxfit._backend.routines import on_accelerator, once
@@ -82,7 +83,7 @@ class Region(NamedTuple):
     high: Array  # and the greatest
     held: Array  # the parameters that stay where they are
     scale: Array  # D
-    radius: Array  # the greatest |D·step|
+    radius: Array | None  # the greatest |D·step|, if there is one
     ridge: Array  # added to the diagonal of JᵀJ, whatever the radius
 
 
@@ -100,8 +101,8 @@ class _Candidate(NamedTuple):
     constraints: _Constraints
     factors: Factors | Cholesky  # of JᵀJ + λD²
     step: Array  # (P, C)
-    length: Array  # |D·step|, over the parameters that are not held
-    too_long: Array  # for the radius
+    length: Any  # |D·step|, over the parameters that are not held
+    too_long: Any  # for the radius
     crossing: Array  # (P, C): the step fits the radius, but takes this parameter out of the box
     unsettled: Array  # the lanes whose step must be solved for again
     rounds: Array  # how many steps have been solved for
@@ -122,6 +123,8 @@ def constrained_step(
     amends each solution, for a model of the cost that is more than the quadratic one.
     """
     scale, radius = region.scale, region.radius
+    if radius is None and len(scale) == 1:  # there is no other parameter to solve for again
+        return jnp.clip(undamped.step, region.low, region.high)
 
     def check(
         constraints: _Constraints,
@@ -130,11 +133,12 @@ def constrained_step(
         new: Array,
         rounds: Array,
     ) -> _Candidate:
-        moving = ~constraints.held
-        scaled = jnp.where(moving, scale * step, 0)
-        length = once(jnp.sqrt(groups.dot(scaled, scaled)))
-        too_long = new & (length > _RADIUS_TOLERANCE * radius)
-        if isinstance(system, NormalEquations):
+        moving, length, too_long = ~constraints.held, None, np.False_
+        if radius is not None:
+            scaled = jnp.where(moving, scale * step, 0)
+            length = once(jnp.sqrt(groups.dot(scaled, scaled)))
+            too_long = new & (length > _RADIUS_TOLERANCE * radius)
+        if radius is not None and isinstance(system, NormalEquations):
             # The whole chunk waits on each round, so the fast pass settles for the direction.
             shorten = too_long & (rounds >= _FAST_ROUNDS)
             step *= jnp.where(moving, jnp.where(shorten, radius / length, 1), 1)
@@ -144,7 +148,9 @@ def constrained_step(
         return _Candidate(constraints, factors, step, length, too_long, crossing, again, rounds + 1)
 
     def solve_again(last: _Candidate) -> _Candidate:
-        damping = _raised_damping(last, groups, region)
+        damping = (
+            last.constraints.damping if radius is None else _raised_damping(last, groups, region)
+        )
         constraints = once(_Constraints(damping, *_stopped_at_first_bound(last, groups, region)))
         damping, held, shift = constraints
         factors = solve(system, groups, held, region.ridge + damping * scale**2, shift)
@@ -156,8 +162,8 @@ def constrained_step(
         return (last.unsettled & (last.rounds < _MOST_ROUNDS + len(scale))).any()
 
     # A GPU would spend a launch on copying each plain array of zeros, and one on a scalar count.
-    unconstrained = _Constraints(jnp.zeros_like(radius), region.held, 0 * scale)
-    rounds = jnp.zeros(radius.shape if on_accelerator() else (), jnp.int32)
+    unconstrained = _Constraints(jnp.zeros_like(scale[0]), region.held, 0 * scale)
+    rounds = jnp.zeros(active.shape if on_accelerator() else (), jnp.int32)
     first = check(unconstrained, undamped, undamped.step, active, rounds)
     first = first._replace(unsettled=first.unsettled | (active & outdated))
     return jnp.clip(lax.while_loop(busy, solve_again, first).step, region.low, region.high)
