@@ -65,6 +65,7 @@ class Demands(NamedTuple):
     alone: bool = False  # on a CPU its curves must go one at a time
     derivatives: int = 0  # of each point, which a GPU holds for a whole tile
     few: bool = False  # a curve costs it so much that a CPU's chunk should hold only a few
+    uneven: bool = False  # its curves' steps differ so in number that a CPU's lanes would be idle
 
 
 class Kernel(Protocol):

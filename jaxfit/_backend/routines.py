@@ -13,7 +13,6 @@ JAX 0.12 does so where it sees work for several threads. To see where, set
 
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from functools import partial
 from math import prod
 from typing import Any, Literal
 
@@ -65,8 +64,7 @@ _REDUCTIONS: dict[str, Callable] = {
 
 def routine(function: Callable) -> Callable:
     """``function`` as one routine if it can be one, and otherwise as its subroutines."""
-    rule = partial(in_stages, store=once)
-    return _traced_for("routine", lambda *args: _as_routine(function, args, rule))
+    return _traced_for("routine", lambda *args: _as_routine(function, args, _vectorising))
 
 
 def for_accelerator(function: Callable) -> Callable:
@@ -135,6 +133,13 @@ def _same(values: Any) -> Any:
     return values
 
 
+def _vectorising(eqn: JaxprEqn) -> Callable | None:
+    """What to put in the place of an operation that XLA would do one number at a time."""
+    if eqn.primitive.name == "rsqrt":  # unless the root is stored, XLA makes this an rsqrt again
+        return lambda square: 1 / once(lax.sqrt(square))
+    return in_stages(eqn, once)
+
+
 def in_stages(eqn: JaxprEqn, store: Callable[[Array], Array]) -> Callable | None:
     """What to put in the place of a reduction over a chunk's points. ``store`` ends a stage.
 
@@ -184,6 +189,18 @@ def stack(rows: Sequence[Array]) -> Array:
     if on_accelerator():
         return jnp.stack(rows)
     return once(jnp.concatenate(once(list(rows)))).reshape(len(rows), *rows[0].shape)
+
+
+@jax.custom_vjp
+def entries(vector: Array) -> list[Array]:
+    """``list(vector)``. The work on its gradient's entries is kept apart, so that it vectorises."""
+    return once(list(vector))
+
+
+entries.defvjp(
+    lambda vector: (entries(vector), None),
+    lambda _, changes: (once(jnp.stack(once(changes))),),
+)
 
 
 def pick(array: Array, indices: Sequence[int]) -> Array:

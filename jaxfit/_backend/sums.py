@@ -1,7 +1,7 @@
 """Reductions over each curve's points, in the form that the back end runs fastest."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxfit._backend.routines import subroutine
+from jaxfit._backend.subexpressions import streamlined
 
 LANES = 64  # the curves in a CPU's chunk
 _LONG_COLUMN = 2**17  # bytes
@@ -85,8 +86,11 @@ def fold(
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [each.combine(a, b) for each, a, b in zip(reductions, left, right, strict=True)]
 
-    def update(totals: list[Array], tile: Any) -> list[Array]:
-        values = list(terms(jax.tree.map(_dealt, tile) if spread else tile))
+    def of_tile(tile: Any) -> list[Array]:
+        return list(terms(jax.tree.map(_dealt, tile) if spread else tile))
+
+    def update(of_tile: Callable, totals: list[Array], tile: Any) -> list[Array]:
+        values = of_tile(tile)
         if tiling.style == "joint":
             return combine(totals, lax.reduce(_points_last(values), neutrals, combine, (1,)))
         if tiling.style == "separate":
@@ -98,7 +102,10 @@ def fold(
 
     totals = [lax.broadcast(each, (LANES,) if spread else sample.shape[-1:]) for each in neutrals]
     rows = NATIVE.rows * LANES if spread else tiling.rows
-    totals = subroutine(lambda: over_tiles(update, totals, data, count, rows))()
+    tile = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype), data)
+    totals = subroutine(
+        lambda: over_tiles(partial(update, streamlined(of_tile, tile)), totals, data, count, rows)
+    )()
     if not spread:
         return totals
     pairs = zip(totals, reductions, strict=True)
@@ -125,6 +132,18 @@ def add_up(values: Array, axis: int = 0) -> Array:
         return values.sum(axis)
     parts = [lax.index_in_dim(values, i, axis, keepdims=False) for i in range(values.shape[axis])]
     return reduce(lax.add, parts)
+
+
+@jax.custom_vjp
+def matvec(matrix: Array, vector: Array) -> Array:
+    """A constant matrix times a vector. The gradient of ``add_up`` would not vectorise."""
+    return add_up(matrix * vector, axis=1)
+
+
+matvec.defvjp(
+    lambda matrix, vector: (matvec(matrix, vector), matrix),
+    lambda matrix, change: (None, matvec(matrix.T, change)),
+)
 
 
 def stored_rows(rows: list, probe: Array, tiling: Tiling) -> tuple[list, Array]:

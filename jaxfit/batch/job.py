@@ -176,7 +176,7 @@ class Job:
         )
         kernel = Fit(self.setup.with_absolute(False)._replace(qr=qr))
         (solution, prints), kept = self.run(kernel, start, settings, rows, groups, progress)
-        if rows is None:
+        if rows is None and not qr:
             self.curves.fingerprints.setdefault(dtype, prints)
         outcome = Outcome(solution, kept, _for_curves(self.curves.lengths, rows))
         reruns = [(self, solution.status < 0)]
@@ -226,13 +226,15 @@ def demands_of(setup: Setup, width: int) -> Demands:
 
 
 class Fit(NamedTuple):
-    """Each curve's solution, and the fingerprint of its points while they are at hand."""
+    """Each curve's solution and, in the fast pass, the fingerprint of its points."""
 
     setup: Setup
 
     @property
     def demands(self) -> Demands:
-        return demands_of(self.setup, len(self.setup.parameters.free))
+        setup, size = self.setup, len(self.setup.parameters.free)
+        uneven = setup.qr and not setup.linear and size <= WIDE
+        return demands_of(setup, size)._replace(uneven=uneven)
 
     def __call__(
         self,
@@ -242,8 +244,8 @@ class Fit(NamedTuple):
         common: Settings,
         chunk: Chunk,
     ) -> tuple[Any, Array | None]:
-        prints = once(fingerprints(chunk.columns, chunk.length))
         setup = self.setup._replace(function=function)
+        prints = None if setup.qr else once(fingerprints(chunk.columns, chunk.length))
         solution, kept = fit_chunk(setup, tiling, constants, common, chunk)
         return (solution, prints), kept
 

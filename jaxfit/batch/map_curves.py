@@ -15,14 +15,12 @@ from jaxfit._backend.programs import Demands, Function, Kernel, Layout
 from jaxfit._backend.sums import Tiling
 from jaxfit.batch import gpu
 from jaxfit.batch.buffers import Block, Outputs, Stage
-from jaxfit.batch.packing import deal, length_classes, longest_of
+from jaxfit.batch.packing import deal, in_calls, length_classes, longest_of
 from jaxfit.batch.source import Source
 from jaxfit.data.curves import Curves
 from jaxfit.solver.points import Chunk
 
 _MOST_LENGTHS = 32  # in a batch whose model is not pointwise
-_FIXED_WORK = 12  # of a curve, in points: its algebra. Its padding costs about an eighth as much.
-_LEAST_WORK = 2**15  # points that are worth a call of their own
 
 
 def map_curves(
@@ -76,7 +74,7 @@ def map_curves(
 
     workers = devices.cores()
     for layout, slots in deal(lengths, per_curve.labels, length_classes(curves), demands):
-        run_layout(layout, _blocks(slots, lengths, layout, workers))
+        run_layout(layout, in_calls(slots, lengths, layout, demands.depth, workers))
     return outputs.unpack(outputs.table), outputs.points
 
 
@@ -89,21 +87,6 @@ def _check_lengths(source: Source, lengths: np.ndarray) -> None:
             f"the most is {_MOST_LENGTHS}. Work out that part beforehand and pass it as another "
             "predictor, or resample the curves to a few lengths, or fit fewer lengths in a call."
         )
-
-
-def _blocks(slots: np.ndarray, lengths: np.ndarray, layout: Layout, workers: int) -> list:
-    """The chunks in calls of about equal work: one for each worker, or several if there is much."""
-    if len(slots) == 1:
-        return [slots]
-    work = lengths[slots[:, 0]] + _FIXED_WORK + layout.width // 8
-    ends, most = work.cumsum(), layout.chunks
-    each = max(
-        min(ends[-1] * layout.lanes // (workers * _LEAST_WORK), 4),
-        -(-len(slots) // (workers * most)),
-    )
-    call = (ends - work // 2) * (each * workers) // ends[-1]
-    runs = np.split(slots, np.flatnonzero(np.diff(call)) + 1)
-    return [part for run in runs for part in np.array_split(run, -(-len(run) // most))]
 
 
 class Evaluate(NamedTuple):

@@ -18,6 +18,12 @@ LONG = 1024  # beyond this many points a curve fills the vectors by itself
 _CHEAP_PADDING = 2e7  # cells of padding that cost far less than compiling another program
 _CROWDED = 2**14  # curves on a GPU, among which it pays to run the slowest again
 
+# A chunk's work is counted in rows of points.
+_ALGEBRA = 12  # that of its steps between the passes
+_PADDING = 8  # rows of padding that cost as much as one of points
+_LEAST_CALL = 512  # that is worth a call of its own
+_BALANCING = 4  # calls for each worker, which are enough to even out their loads
+
 EMPTY = -1
 
 
@@ -83,6 +89,8 @@ def choose_layout(width: int, count: int, group: int, demands: Demands) -> Layou
         lanes = max(lanes, 4 * group if group == SMALL_GROUP else group)
     if demands.whole:
         tiling = Tiling(width, "separate")
+    elif demands.uneven and lanes > 1 and group == 1:
+        return Layout(width, 1, 2**16 // width, Tiling(8, "native"))
     elif lanes == 1:
         tiling = Tiling(
             min(width, LONG), "spread" if width > 256 and not demands.alone else "separate"
@@ -135,6 +143,21 @@ def by_width(
         widths = allowed[allowed.searchsorted(widths)]
     edges = [0, *np.flatnonzero(np.diff(widths)) + 1, len(order)]
     return [(int(widths[begin]), order[begin:end]) for begin, end in pairwise(edges)]
+
+
+def in_calls(
+    slots: np.ndarray, lengths: np.ndarray, layout: Layout, depth: int, workers: int
+) -> list[np.ndarray]:
+    """The chunks in runs of about equal work: one for each worker, or several if there is much."""
+    if len(slots) == 1:
+        return [slots]
+    work = depth * (lengths[slots[:, 0]] + _ALGEBRA + layout.width // _PADDING)
+    ends = work.cumsum()
+    needed = -(-len(slots) // (workers * layout.chunks))
+    each = max(needed, min(ends[-1] // (workers * _LEAST_CALL), _BALANCING))
+    call = (ends - work // 2) * (each * workers) // ends[-1]
+    runs = np.split(slots, np.flatnonzero(np.diff(call)) + 1)
+    return [part for run in runs for part in np.array_split(run, -(-len(run) // layout.chunks))]
 
 
 def _pack(members: np.ndarray, firsts: np.ndarray, sizes: np.ndarray, lanes: int) -> np.ndarray:

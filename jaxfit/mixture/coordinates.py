@@ -24,9 +24,9 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxfit._backend.programs import Function
-from jaxfit._backend.routines import for_each
+from jaxfit._backend.routines import entries, for_each
 from jaxfit._backend.series import log
-from jaxfit._backend.sums import Tiling, add_up
+from jaxfit._backend.sums import Tiling, add_up, matvec
 from jaxfit.mixture.density import CurveData, Density, Variables, point_weight
 from jaxfit.noise.censored import LIMITS, limit_terms, side_of
 from jaxfit.solver.objective import LeastSquares
@@ -53,7 +53,7 @@ class ChainData(NamedTuple):
     whitening: Whitening
 
     def z(self, position: Array) -> Array:
-        return self.whitening.origin + add_up(self.whitening.factor * position, axis=1)
+        return self.whitening.origin + matvec(self.whitening.factor, position)
 
 
 @dataclass(frozen=True)
@@ -213,12 +213,13 @@ def to_parameters(density: Density, curve: CurveData, z: Array) -> tuple[list[Ar
     """The free parameters at ``z``, and the log of the map's Jacobian less a constant."""
     low, high = curve.low, curve.high
     plain, log_slopes = bounded(z, low, high)
-    values, linear = list(plain), np.isin(np.arange(len(z)), density.variables.linear)
+    linear = np.isin(np.arange(len(z)), density.variables.linear)
+    values = entries(jnp.where(linear, z, plain))
     terms = [add_up(jnp.where(linear, 0, log_slopes))]
 
     def place(position: int, centre: Array, width: Array) -> Array:
         values[position], term = bounded(
-            centre + width * z[position], low[position], high[position]
+            centre + width * values[position], low[position], high[position]
         )
         terms.append(term + log(width))
         return values[position]

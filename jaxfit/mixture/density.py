@@ -22,6 +22,7 @@ from numpyro.distributions import Distribution
 from jaxfit._backend.programs import Function
 from jaxfit._backend.routines import subroutine
 from jaxfit._backend.series import log, vectorised
+from jaxfit._backend.subexpressions import streamlined
 from jaxfit._backend.sums import Tiling, over_tiles
 from jaxfit.solver.points import Points
 
@@ -210,15 +211,15 @@ class Density:
         the inputs.
         """
 
-        def sums(inputs: list[Array], curve: CurveData) -> list[list[Array]]:
-            return self._fold(lambda tile: terms(inputs, curve, tile), curve.points)
+        def sums(inputs: list[Array], curve: CurveData, end: int | None = None) -> list[list]:
+            return self._fold(lambda tile: terms(inputs, curve, tile)[:end], curve.points)
 
         def jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Any]]:
             totals, *derivatives = sums(*primals)
             rows = zip(*derivatives, strict=True)
             return totals, [sum(map(jnp.multiply, row, tangents[0], strict=False)) for row in rows]
 
-        total = jax.custom_jvp(lambda inputs, curve: sums(inputs, curve)[0])
+        total = jax.custom_jvp(lambda inputs, curve: sums(inputs, curve, 1)[0])
         total.defjvp(jvp)
         return total(inputs, curve._replace(start=list(curve.start), priors={}))
 
@@ -239,15 +240,16 @@ class Density:
         def first(tile: Points) -> Points:
             return jax.tree.map(lambda a: a[0] if style == "native" else a[:rows], tile)
 
-        @jax.jit  # traced once, for its structure and for the loop
         def counted(tile: Points) -> Any:
-            return jax.tree.map(lambda term: jnp.where(tile.weight > 0, term, 0), terms(tile))
+            return jax.tree.map(lambda term: jnp.where(tile.weight > 0, term, 0).sum(), terms(tile))
 
-        def update(totals: Any, tile: Points) -> Any:
-            # Unless it is one part, XLA lifts a separate copy of the parameters out of the loop for
-            # each derivative, and then works out the model once for each.
-            found = subroutine(counted)(first(tile))
-            return jax.tree.map(lax.add, totals, jax.tree.map(jnp.sum, found))
+        def total() -> Any:
+            each = streamlined(counted, first(points))
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(each, first(points)))
 
-        zeros = jax.tree.map(lambda a: jnp.zeros((), a.dtype), counted.eval_shape(first(points)))
-        return subroutine(lambda: over_tiles(update, zeros, points, self.count, rows))()
+            def update(totals: Any, tile: Points) -> Any:
+                return jax.tree.map(lax.add, totals, each(first(tile)))
+
+            return over_tiles(update, zeros, points, self.count, rows)
+
+        return subroutine(total)()

@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import ndtr
 from numpyro.infer.util import ParamInfo
 
-from jaxfit._backend.routines import for_each
+from jaxfit._backend.routines import for_each, once
 from jaxfit._backend.sums import add_up
 
 _JUMP_SCALE = 2.0  # of a Cauchy step, in standard deviations
+_NEARLY_ZERO = 2.0**-53  # the least uniform number, which gives a finite normal one
 _EM_ROUNDS = 12
 _PRIOR_DRAWS = 2  # the draws that a component's covariance borrows from the average one
 
@@ -29,7 +29,7 @@ class GaussianMixture(NamedTuple):
     log_weight: Array  # (K,): ln wₖ
     mean: Array  # (K, D): μₖ
     factor: Array  # (K, D, D): Lₖ, which is lower-triangular
-    inverse: Array  # (K, D, D): Lₖ⁻¹
+    inverse: Array  # (K, D, D): Lₖ⁻¹, transposed so that a product runs along its rows
     log_height: Array  # (K,): ln (wₖ / det Lₖ)
 
     @classmethod
@@ -50,7 +50,7 @@ class GaussianMixture(NamedTuple):
         member = jax.nn.one_hot(jax.vmap(nearest, (0, None))(draws, seeds), components).T
 
         def refine(_: Array, mixture: GaussianMixture) -> GaussianMixture:
-            standard = (draws - mixture.mean[:, None]) @ mixture.inverse.mT
+            standard = (draws - mixture.mean[:, None]) @ mixture.inverse
             member = jax.nn.softmax(mixture.log_height[:, None] - (standard**2).sum(2) / 2, 0)
             return cls._of_members(draws, member * counted)
 
@@ -66,7 +66,7 @@ class GaussianMixture(NamedTuple):
         average = scatter.sum(0) / count.sum() + 1e-6 * identity
         covariance = (scatter + _PRIOR_DRAWS * average) / (count + _PRIOR_DRAWS)[:, None, None]
         factor = for_each(jnp.linalg.cholesky, covariance)
-        inverse = for_each(lambda each: solve_triangular(each, identity, lower=True), factor)
+        inverse = for_each(lambda each: solve_triangular(each, identity, lower=True).T, factor)
         log_weight = jnp.log((count + 1) / (count + 1).sum())
         log_height = log_weight - jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(1)
         return cls(log_weight, mean, factor, inverse, log_height)
@@ -84,28 +84,32 @@ class GaussianMixture(NamedTuple):
         """
 
         def locate(position: Array) -> tuple[Array, Array]:
-            standard = add_up(self.inverse * (position - self.mean)[:, None], axis=2)
-            return standard, self.log_height - add_up(standard**2, axis=1) / 2
+            standard = once(add_up(self.inverse * once(position - self.mean)[..., None], axis=1))
+            return standard, once(self.log_height - add_up(standard**2, axis=1) / 2)
 
         def choose(log_weights: Array, uniform: Array) -> Array:
             return (jnp.cumsum(jax.nn.softmax(log_weights))[:-1] < uniform).sum()
 
         def variates(index: Array) -> tuple[Array, Array]:  # made a move ahead, as the chains' are
-            normal = jax.random.normal(jax.random.fold_in(key, index), (len(state.z) + 4,))
-            return normal[4:], ndtr(normal[:4])
+            own = jax.random.fold_in(key, index)
+            uniform = once(jax.random.uniform(own, (len(state.z) + 4,), minval=_NEARLY_ZERO))
+            return 2**0.5 * lax.erf_inv(2 * uniform[4:] - 1), uniform[:4]
 
         def move(index: Array, carry: tuple) -> tuple:
-            (state, standard, log_q), (noise, (for_here, for_there, for_angle, uniform)) = carry
+            (_, energy, standard, log_q), (noise, (for_here, for_there, for_angle, uniform)) = carry
             here, there = choose(log_q, for_here), choose(self.log_weight, for_there)
             angle = jnp.pi / 2 * for_angle**2
-            turned = standard[here] * jnp.cos(angle) + noise * jnp.sin(angle)
+            cosine, sine = once((jnp.cos(angle), jnp.sin(angle)))
+            turned = once(standard[here] * cosine + noise * sine)
             position = self.mean[there] + add_up(self.factor[there] * turned, axis=1)
-            moved = ParamInfo(position, *jax.value_and_grad(potential)(position)), *locate(position)
-            gain = state.potential_energy - moved[0].potential_energy
-            taken = jnp.log(uniform) < gain + jax.nn.logsumexp(log_q) - jax.nn.logsumexp(moved[2])
+            moved = position, potential(position), *locate(position)
+            gain = energy - moved[1] + jax.nn.logsumexp(log_q) - jax.nn.logsumexp(moved[3])
+            taken = once(jnp.log(uniform) < gain)
             return jax.tree.map(partial(jnp.where, taken), moved, carry[0]), variates(index + 1)
 
-        return lax.fori_loop(0, count, move, ((state, *locate(state.z)), variates(0 * count)))[0][0]
+        first = (state.z, state.potential_energy, *locate(state.z)), variates(0 * count)
+        position, energy, *_ = lax.fori_loop(0, count, move, first)[0]
+        return ParamInfo(position, energy, jax.grad(potential)(position))
 
 
 def jump(
@@ -126,7 +130,7 @@ def jump(
     position = state.z + jnp.where(fresh, 0, jnp.where(hops, modes[there] - modes[here], step))
     energy, gradient = jax.value_and_grad(potential)(position)
     reversible = ~hops | (nearest(position, modes) == there)
-    taken = fresh | (reversible & (jnp.log(for_acceptance) < state.potential_energy - energy))
+    taken = once(fresh | (reversible & (jnp.log(for_acceptance) < state.potential_energy - energy)))
     moved = ParamInfo(position, jnp.where(jnp.isnan(energy), jnp.inf, energy), gradient)
     return jax.tree.map(partial(jnp.where, taken), moved, state)
 

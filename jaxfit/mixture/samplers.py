@@ -264,9 +264,12 @@ def _adapt_mass_matrix(
 def _fit_mixtures(
     target: ChunkPosterior, path: Array, length: Array, adapted: _Adaptation
 ) -> _Adaptation:
-    """Fit each curve's Gaussian mixture to the positions of all of its chains in a window."""
-    draws = lax.collapse(target.by_curve(path.swapaxes(0, 1)), 1, 3)
-    counted = jnp.tile(jnp.arange(len(path)) < length, target.chains)
+    """Fit each curve's Gaussian mixture to the positions of all of its chains in a window.
+
+    Neighbouring positions are much alike, so every second one will do.
+    """
+    draws = lax.collapse(target.by_curve(path[::2].swapaxes(0, 1)), 1, 3)
+    counted = jnp.tile(jnp.arange(0, len(path), 2) < length, target.chains)
     components = adapted.mixture.mean.shape[1]  # type: ignore[union-attr]
     fit = partial(GaussianMixture.fit, counted=counted, components=components)
     return adapted._replace(mixture=lax.map(fit, draws))

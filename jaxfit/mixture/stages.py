@@ -65,8 +65,8 @@ class Pass(NamedTuple):
 
 _HMC = (
     Pass("HMC", Transitions(5, 1, 0.8)),
-    Pass("HMC", Transitions(6, 5, 0.88)),
-    Pass("HMC", Transitions(10, 2, 0.85, mixture_moves=8), components=12, resumes=True),
+    Pass("HMC", Transitions(8, 1, 0.88, mixture_moves=4), components=12, resumes=True),
+    Pass("HMC", Transitions(12, 2, 0.88, mixture_moves=6), components=12, resumes=True),
     Pass("HMC", Transitions(12, 6, 0.92, mixture_moves=8), components=12, resumes=True),
 )
 _STAGES = {

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit._backend.routines import in_routine, stack, subroutine
+from jaxfit._backend.routines import in_routine, stack
 from jaxfit._backend.sums import SUM, Tiling, add_up, fold, stored_rows
 from jaxfit.solver.groups import Groups
 from jaxfit.solver.points import Points
@@ -75,7 +75,7 @@ def sum_products(
     pairs = [(i, j) for i in range(size) for j in range(i + 1)]  # the matrix is symmetric
 
     def products(tile: Points) -> list[Array]:
-        cost, rows, probe = subroutine(linearize)(tile)
+        cost, rows, probe = linearize(tile)
         if stored:
             rows, probe = stored_rows(rows, probe, tiling)
         entries = [reduce(lax.add, [row[i] * row[j] for row in rows]) for i, j in pairs]
