@@ -10,7 +10,9 @@ import jaxfit
 from benchmarks import workloads
 from jaxfit._backend import programs
 from jaxfit._backend.rewrites import quicker, rewritten
-from jaxfit._backend.routines import ROUTINE_OPTIONS, in_stages, once, routine, subroutine
+from jaxfit._backend.routines import ROUTINE_OPTIONS, entries, in_stages, once, routine, subroutine
+from jaxfit._backend.subexpressions import streamlined
+from jaxfit._backend.sums import matvec
 from tests.engine.common import scipy_fit, values
 
 
@@ -79,6 +81,40 @@ def test_a_routine_may_take_large_constants_and_leave_arguments_unread(finish):
         assert_array_equal(compiled(x, x + 1), 5 * table)
 
 
+def test_a_streamlined_pass_does_each_thing_once_and_gives_the_same(capsys):
+    def terms(rate, x):
+        jax.debug.print("a pass")
+        shared = [((x * jnp.exp(rate) + 1) * x + 2) * x + 3 for _ in range(4)]
+        jnp.cos(x)  # which nothing reads
+        return [jnp.where(x > k, value, k) for k, value in enumerate(shared)]
+
+    def run(rate, x):
+        each = streamlined(lambda x: terms(rate, x), x)
+        traced.append(str(jax.make_jaxpr(each)(x)))
+        return each(x)
+
+    traced, x = [], np.linspace(0, 5, 16, dtype=np.float32)
+    found = jax.jit(routine(run), compiler_options=ROUTINE_OPTIONS)(np.float32(0.3), x)
+    cubic = np.polyval([np.exp(0.3), 1, 2, 3], x)
+    assert_allclose(found, [np.where(x > k, cubic, k) for k in range(4)], rtol=1e-6)
+    counts = {name: traced[0].count(f"= {name} ") for name in ("exp", "cos", "mul")}
+    assert counts == {"exp": 0, "cos": 0, "mul": 3}
+    assert "xla_cpu_small_call" in traced[0]  # the cubic is stored
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "a pass\n"
+
+
+def test_gradients_that_are_written_by_hand_and_the_inverse_root():
+    matrix, vector = np.arange(9.0).reshape(3, 3), np.array([0.5, 2, 1])
+
+    def total(vector):
+        return sum(map(jax.lax.rsqrt, entries(matvec(matrix, vector))))
+
+    value, gradient = jax.jit(routine(jax.value_and_grad(total)))(vector)
+    assert_allclose(value, ((matrix @ vector) ** -0.5).sum(), rtol=1e-6)
+    assert_allclose(gradient, -0.5 * (matrix @ vector) ** -1.5 @ matrix, rtol=1e-6)
+
+
 def kernel_counts(monkeypatch, name):
     """For each program of a standard fit, how many kernels XLA's run time has to dispatch."""
     compile_program, counts = programs.program.__wrapped__, []
@@ -97,7 +133,7 @@ def kernel_counts(monkeypatch, name):
     return counts
 
 
-@pytest.mark.parametrize("name", ["binding", "Bazin"])
+@pytest.mark.parametrize("name", workloads.STANDARD)
 def test_a_plain_fit_is_compiled_as_one_routine(monkeypatch, name):
     (count,) = kernel_counts(monkeypatch, name)
     assert 1 <= count <= 3  # XLA may fill a constant array outside it

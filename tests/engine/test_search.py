@@ -144,3 +144,15 @@ def test_the_series_are_right_to_rounding():
         assert_allclose(series._sine(angle), np.sin(angle), atol=3e-15, rtol=0)
         assert_allclose(series._cosine(angle), np.cos(angle), atol=3e-15, rtol=0)
         assert_allclose(series._logarithm(size), np.log(size), rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"), [("_exponential", np.exp), ("_logistic", lambda x: 1 / (1 + np.exp(-x)))]
+)
+def test_the_exponential_is_right_to_rounding_from_end_to_end(name, exact):
+    random = np.random.default_rng(0)
+    edges = [0, 1e-300, 709.78, 709.79, -708, 746, -746, 1e300, -1e300, np.inf, -np.inf, np.nan]
+    x = np.r_[random.uniform(-708, 708, 9999), random.uniform(-2, 2, 9999), edges]
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        found, expected = jax.jit(getattr(series, name))(x), exact(x.astype(np.longdouble))
+        assert_allclose(found, expected.astype(float), rtol=6e-16)
