@@ -35,13 +35,18 @@ def straggler_share(count: int) -> float:
 
 
 def length_classes(curves: Curves) -> dict[int, int]:
-    """The few widths that a batch is padded to, from the widest, and how many curves each takes."""
+    """The few widths that a batch is padded to, from the widest, and how many curves each takes.
+
+    Curves that were taken from a batch keep to its widths, and so need no new programs.
+    """
     if curves.widths:
         return curves.widths
-    lengths = curves.lengths
-    steps = _LADDER.searchsorted(lengths[:1] if all_equal(lengths) else lengths)
+    lengths, ladder = curves.lengths, _LADDER
+    if curves.inherited:
+        ladder = np.r_[sorted(curves.inherited), ladder[ladder > max(curves.inherited)]]
+    steps = ladder.searchsorted(lengths[:1] if all_equal(lengths) else lengths)
     counts = np.bincount(steps) * (len(lengths) // len(steps))
-    widths = {int(_LADDER[step]): int(counts[step]) for step in counts.nonzero()[0]}
+    widths = {int(ladder[step]): int(counts[step]) for step in counts.nonzero()[0]}
     curves.widths.update(merged(widths, apart=LONG))
     return curves.widths
 

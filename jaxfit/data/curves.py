@@ -74,6 +74,7 @@ class Curves:
     shape: tuple[int, ...]  # of the batch, as the user gave it
     ragged_offsets: np.ndarray | None = None
     form: Form = PLAIN
+    inherited: tuple[int, ...] = ()  # the ``widths`` of a ragged batch that these were taken from
 
     @classmethod
     def read(cls, columns: dict[str, Any], matrices: Sequence[str] = ()) -> "Curves":
@@ -162,7 +163,8 @@ class Curves:
         columns = self.map(lambda a: a[points]).columns
         if index.ndim == 0:
             return Curves(jax.tree.map(lambda a: a[None], columns), (), form=form)
-        return Curves(columns, rows.shape, offsets_of(self.lengths[rows]), form)
+        widths = tuple(self.widths) or self.inherited
+        return Curves(columns, rows.shape, offsets_of(self.lengths[rows]), form, widths)
 
     def between(self, rows: slice) -> "Curves":
         """A run of the curves, without a copy of what is on the host."""

@@ -24,9 +24,9 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag, solve_triangular
 
 from jaxfit._backend.programs import Function
-from jaxfit._backend.routines import entries, for_each
+from jaxfit._backend.routines import entries, for_each, once
 from jaxfit._backend.series import log
-from jaxfit._backend.sums import Tiling, add_up, matvec
+from jaxfit._backend.sums import Tiling, add_up, matvec, over_tiles
 from jaxfit.mixture.density import CurveData, Density, Variables, point_weight
 from jaxfit.noise.censored import LIMITS, limit_terms, side_of
 from jaxfit.solver.objective import LeastSquares
@@ -145,18 +145,33 @@ class ChunkPosterior:
         ``(N, C)`` probabilities that the points are outliers."""
         data = self.chain_data(whitening)
 
-        def look(chain: ChainData, position: Array) -> tuple[Array, Array]:
-            free = to_parameters(self.density, chain.curve, chain.z(position))[0]
-            return jnp.stack(free), self.density.outlier_probability(free, chain.curve)
+        def parameters(chain: ChainData, position: Array) -> Array:
+            return jnp.stack(to_parameters(self.density, chain.curve, chain.z(position))[0])
 
-        def add(total: Array, position: Array) -> tuple[Array, Array]:
-            free, probability = self.over_chains(look)(data, position)
-            return total + probability, free
+        draws = lax.map(partial(self.over_chains(parameters), data), positions)
+        draws = draws.reshape(len(draws), -1, self.chains, draws.shape[-1])
+        return draws.transpose(3, 2, 0, 1), self._outlier_probability(draws)
 
-        zero = jnp.zeros((positions.shape[1], self.curves.points.y.shape[1]))
-        total, draws = lax.scan(add, zero, positions)
-        draws = self.by_curve(draws.swapaxes(0, 1))
-        return draws.transpose(3, 1, 2, 0), self.by_curve(total).mean(1).T / len(positions)
+    def _outlier_probability(self, draws: Array) -> Array:
+        """``(N, C)``: its mean over ``(draws, C, chains, D)``. The padding is not worked on."""
+        density, points = self.density, jax.tree.map(lambda a: a.swapaxes(0, 1), self.curves.points)
+
+        def of_curve(curve: CurveData, chains: Array) -> Array:
+            found = jax.vmap(lambda free: density.outlier_probability(list(free), curve))(chains)
+            return once(found).mean(0)
+
+        def fill(done: tuple[Array, Array], tile: Points) -> tuple[Array, Array]:
+            curves = self.curves._replace(points=jax.tree.map(lambda a: a.swapaxes(0, 1), tile))
+            total, _ = lax.scan(
+                lambda total, draw: (total + jax.vmap(of_curve)(curves, draw), None),
+                jnp.zeros_like(curves.points.y),
+                draws,
+            )
+            column = lax.dynamic_update_slice_in_dim(done[0], total.T / len(draws), done[1], 0)
+            return column, done[1] + len(tile.y)
+
+        empty = jnp.zeros_like(points.y), jnp.int32(0)
+        return over_tiles(fill, empty, points, density.count, density.tiling.rows)[0]
 
     @property
     def _chain_axis(self) -> int:

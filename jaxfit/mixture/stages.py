@@ -118,15 +118,8 @@ def sample(
     run = _BatchRun.begin(replace(specification, job=job, variables=variables), plain)
 
     # Longest first, so that a chunk's curves are alike.
-    status = run.found.statistics.status
-    rows = np.flatnonzero(status == Status.MAX_ITERATIONS)
-    rows = rows[np.argsort(-job.curves.lengths[rows], kind="stable")]
-    run.through_stages(rows)
-    # A linear model would follow a run by tilting as a whole, which is what outliers make it do.
-    if specification.open_noise and not specification.linear_model:
-        for keep_others in False, True:
-            rows = rows[status[rows] == Status.OVERCLIPPED]
-            run.through_stages(run.allow_for_runs(rows, keep_others))
+    rows = np.flatnonzero(run.found.statistics.status == Status.MAX_ITERATIONS)
+    run.through_stages(rows[np.argsort(-job.curves.lengths[rows], kind="stable")])
     everywhere = np.full(len(present), np.nan)
     everywhere[present] = run.found.outlier_probability
     return plain, run.found._replace(outlier_probability=everywhere)
@@ -168,34 +161,51 @@ class _BatchRun:
         ends = blank(sampling.chains, len(variables.free), count)
         return cls(specification, plain, found, np.zeros(points, bool), ends)
 
-    def through_stages(self, pending: np.ndarray) -> None:
-        """Sample the curves numbered ``pending``, with more care for as long as they fail."""
+    def through_stages(self, rows: np.ndarray) -> None:
+        """Sample these curves, with more care for as long as they fail.
+
+        One whose outliers form a run begins again with more noise, up to twice. The earliest stage
+        that has curves goes first, so that the slow ones get their few curves together.
+        """
+        specification, status = self.specification, self.found.statistics.status
+        done = len(_STAGES[specification.sampling.method])
+        # A linear model would follow a run by tilting as a whole, as outliers make it do.
+        may_restart = specification.open_noise and not specification.linear_model
+        stage, restarts = np.zeros((2, len(status)), int)
+        while (number := stage[rows].min(initial=done)) < done:
+            now = rows[stage[rows] == number]
+            self._run_stage(int(number), now)
+            stage[now] = np.where(np.isin(status[now], _SETTLED), done, number + 1)
+            clipped = now[(status[now] == Status.OVERCLIPPED) & may_restart]
+            for before in 1, 0:
+                again = self._allow_for_runs(clipped[restarts[clipped] == before], before > 0)
+                stage[again], restarts[again] = 0, before + 1
+
+    def _run_stage(self, number: int, pending: np.ndarray) -> None:
         variables, sampling = self.specification.variables, self.specification.sampling
         options, shape = self.specification.job.options, (sampling.chains, sampling.draws)
-        for number, stage in enumerate(_STAGES[sampling.method]):
-            algorithm, transitions, components, resumes = stage
-            kernel = (
-                Variational(variables, *shape)
-                if algorithm == "SVI"
-                else Hamiltonian(variables, *shape, algorithm, components)
-            )
-            seed = np.random.SeedSequence([options.seed, number]).generate_state(2)
-            common = seed, Transitions(*map(np.asarray, transitions))
-            with progress_bar(options.progress and len(pending) > 0, len(pending)) as advance:
-                for rows in self._blocks(pending):
-                    part, plain = self.specification.take(rows), self.plain[rows]
-                    source, curves = part.job.source, part.job.curves
-                    with np.errstate(all="ignore"):
-                        inputs = initialize(part, plain, self.ends[..., rows] if resumes else None)
-                    chunk = Chunk({}, curves.lengths, inputs._asdict())
-                    drawn = map_curves(kernel, source, curves, chunk, common, None, advance)
-                    self.ends[..., rows] = drawn[0].values[:, :, -1].swapaxes(0, 1)
-                    new, in_run = _assess(part, plain, inputs, *drawn, transitions.thinning)
-                    new.statistics.sampler[:] = SAMPLERS.index(algorithm)
-                    self._keep_better(rows, curves, new, in_run)
-            pending = pending[~np.isin(self.found.statistics.status[pending], _SETTLED)]
+        algorithm, transitions, components, resumes = _STAGES[sampling.method][number]
+        kernel = (
+            Variational(variables, *shape)
+            if algorithm == "SVI"
+            else Hamiltonian(variables, *shape, algorithm, components)
+        )
+        seed = np.random.SeedSequence([options.seed, number]).generate_state(2)
+        common = seed, Transitions(*map(np.asarray, transitions))
+        with progress_bar(options.progress, len(pending)) as advance:
+            for rows in self._blocks(pending):
+                part, plain = self.specification.take(rows), self.plain[rows]
+                source, curves = part.job.source, part.job.curves
+                with np.errstate(all="ignore"):
+                    inputs = initialize(part, plain, self.ends[..., rows] if resumes else None)
+                chunk = Chunk({}, curves.lengths, inputs._asdict())
+                drawn = map_curves(kernel, source, curves, chunk, common, None, advance)
+                self.ends[..., rows] = drawn[0].values[:, :, -1].swapaxes(0, 1)
+                new, in_run = _assess(part, plain, inputs, *drawn, transitions.thinning)
+                new.statistics.sampler[:] = SAMPLERS.index(algorithm)
+                self._keep_better(rows, curves, new, in_run)
 
-    def allow_for_runs(self, rows: np.ndarray, keep_others: bool) -> np.ndarray:
+    def _allow_for_runs(self, rows: np.ndarray, keep_others: bool) -> np.ndarray:
         """Give these curves at least the noise that keeps their runs. Tells which gain any."""
         specification, curves = self.specification, self.specification.job.curves
         low, own = np.array(specification.table.low), specification.variables.n_model
