@@ -7,8 +7,8 @@ asks it to for larger ones. Outside ``routine``, as in code that is traced ``for
 routine can hold.
 
 XLA may take a routine apart again, which changes no answer and costs up to a third of the speed.
-JAX 0.12 does so where it sees work for several threads. To see where, set
-``TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=thunk_emitter=2`` and look for "as a call thunk".
+It does so at a loop whose body has work for several threads: make that body a ``subroutine``.
+``TF_CPP_MIN_LOG_LEVEL=0 TF_CPP_VMODULE=thunk_emitter=2`` shows where, with "as a call thunk".
 """
 
 from collections.abc import Callable, Iterable, Sequence

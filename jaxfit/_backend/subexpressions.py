@@ -76,7 +76,7 @@ def streamlined(function: Callable, tile: Any) -> Callable:
 
     def replay(tile: Any) -> Any:
         values = run(invariants | {source: jax.tree.leaves(tile)}, varying=True)
-        return jax.tree.structure(shapes).unflatten(read(values, each) for each in outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [read(values, o) for o in outputs])
 
     return replay
 

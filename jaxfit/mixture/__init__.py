@@ -105,7 +105,7 @@ def fit_mixture(
     outliers
         False samples the plain Gaussian likelihood.
     method
-        By default HMC, with more care and at last NUTS for the curves that fail its diagnostics.
+        By default HMC, with more care for the curves that fail its diagnostics. NUTS is slower.
         ``"svi"`` is a fast Gaussian approximation.
     chains, draws
         The chains for each curve, and the draws from each chain.

@@ -68,9 +68,10 @@ _HMC = (
     Pass("HMC", Transitions(8, 1, 0.88, mixture_moves=4), components=12, resumes=True),
     Pass("HMC", Transitions(12, 2, 0.88, mixture_moves=6), components=12, resumes=True),
     Pass("HMC", Transitions(12, 6, 0.92, mixture_moves=8), components=12, resumes=True),
+    Pass("HMC", Transitions(48, 1, 0.95, mixture_moves=8), components=12, resumes=True),
 )
 _STAGES = {
-    "auto": (*_HMC, Pass("NUTS", Transitions(0, 1, 0.95), resumes=True)),
+    "auto": _HMC,
     "hmc": _HMC,
     "nuts": (Pass("NUTS", Transitions(0, 1, 0.85)), Pass("NUTS", Transitions(0, 3, 0.95))),
     "svi": (Pass("SVI", Transitions(0, 1, 0.0)),),

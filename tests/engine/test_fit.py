@@ -254,3 +254,13 @@ def test_a_fault_in_the_call_is_named(change, words):
         warnings.catch_warnings(action="error"),
     ):
         jaxfit.fit(**call)
+
+
+def test_part_of_a_ragged_batch_needs_no_new_program(compilations, monkeypatch):
+    monkeypatch.setenv("JAXFIT_CACHE_DIR", "")
+    curves = [[row[: 9 if i else None] for i, row in enumerate(a)] for a in decays(5, points=60)]
+    result = jaxfit.fit(decay, *curves, p0=[10, 1])
+    whole = result.residuals
+    before = len(compilations)
+    assert_array_equal(result[1:3].residuals[0], whole[1])
+    assert len(compilations) == before

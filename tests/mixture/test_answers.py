@@ -45,7 +45,7 @@ def test_hoggs_table_with_flat_priors(method):
 def test_chains_that_fail_are_run_again_or_are_not_ok(monkeypatch):
     crawl = stages.Pass("HMC", Transitions(leapfrog_steps=1, thinning=1, target_acceptance=1.5))
     monkeypatch.setitem(stages._STAGES, "hmc", [crawl])
-    monkeypatch.setitem(stages._STAGES, "auto", [crawl, stages._STAGES["auto"][-1]])
+    monkeypatch.setitem(stages._STAGES, "auto", [crawl, stages._STAGES["nuts"][0]])
     with pytest.warns(FitWarning, match="r_hat"):
         assert not fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y, method="hmc").ok
     rescued = fit_mixture(models.line, hogg.x, hogg.y, hogg.sigma_y)
