@@ -148,7 +148,11 @@ def _worth_storing(steps: list[_Step], readers: dict[_Step, list]) -> set[_Step]
         work = {*copied.get(each, ()) for each in _sources(step.operands)}
         work |= set() if step.name in _FREE else {step}
         dear = len(work) >= _LEAST_WORK and len(work) * (len(loops[step]) - 1) >= _LEAST_REPEATED
-        if dear and len(readers[step]) > 1 and _is_real(step):
+        # Copies of a·b + c can round differently, and then clip(v) == v could fail within range.
+        compared = len(work) > 1 and any(
+            each and each.name in ("eq", "ne") for each in readers[step]
+        )
+        if (dear or compared) and len(readers[step]) > 1 and _is_real(step):
             stored.add(step)
         else:
             copied[step] = work

@@ -177,8 +177,8 @@ class _BatchRun:
             now = rows[stage[rows] == number]
             self._run_stage(int(number), now)
             stage[now] = np.where(np.isin(status[now], _SETTLED), done, number + 1)
-            clipped = now[(status[now] == Status.OVERCLIPPED) & may_restart]
-            for before in 1, 0:
+            clipped = now[status[now] == Status.OVERCLIPPED]
+            for before in (1, 0) if may_restart else ():
                 again = self._allow_for_runs(clipped[restarts[clipped] == before], before > 0)
                 stage[again], restarts[again] = 0, before + 1
 

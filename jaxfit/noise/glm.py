@@ -185,6 +185,8 @@ class Family(Linked):
         extra, weight = point.extra, point.weight
         eta = outputs[0] + extra.get("offset", 0)
         within = jnp.clip(eta, extra.get("lowest"), extra.get("highest"))
+        # Not eta != within: the compiler may work out eta twice, and round the two differently.
+        outside = (eta < extra.get("lowest", -jnp.inf)) | (eta > extra.get("highest", jnp.inf))
         mean, complement = self._means(within)
         cost, score, root = self.deviance(point.y, mean, complement)
         allowed = (mean.value >= 0) & (complement.value >= 1 - self.domain[1])
@@ -192,14 +194,14 @@ class Family(Linked):
         for edge in self.edges if "floor" in extra else ():
             gap = (mean, complement)[edge]
             floored = jnp.abs(gap.slope) * jax.lax.rsqrt(extra["floor"])
-            penalised = (point.y == edge) & (eta != within) & (gap.value < 0.5)
+            penalised = (point.y == edge) & outside & (gap.value < 0.5)
             root = jnp.where((gap.value < extra["floor"]) | penalised, floored, root)
         if extra.keys() & {"lowest", "highest"}:
             # Fisher's information is next to nothing for a count where none is expected, and a step
             # from it would be next to endless. No step can gain more than the cost that there is.
-            overreach = jnp.where(eta == within, _OVERREACH, 1)
+            overreach = jnp.where(outside, 1, _OVERREACH)
             least = jnp.abs(score) * weight * jax.lax.rsqrt(overreach * (1 + weight**2 * cost))
-            root, beyond = jnp.maximum(root, least), eta - within
+            root, beyond = jnp.maximum(root, least), jnp.where(outside, eta - within, 0)
             cost += (root * beyond) ** 2 - 2 * score * beyond
             score -= root * (root * beyond)
         limits = jnp.finfo(eta.dtype)
