@@ -7,7 +7,8 @@ arithmetic. They err by no more than a few roundings of the argument or of the r
 
 from collections.abc import Callable
 from dataclasses import replace
-from decimal import Decimal
+from decimal import Context
+from fractions import Fraction
 from functools import lru_cache
 from itertools import batched
 from math import factorial
@@ -28,7 +29,7 @@ _ARTANH = [2 / (2 * k + 1) for k in range(11)]
 _ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 _LN2_HEAD = round(np.log(2) * 2**32) / 2**32  # so short that its multiples are exact
-_LN2_TAIL = float(Decimal(2).ln() - Decimal(_LN2_HEAD))
+_LN2_TAIL = float(Fraction(Context(prec=40).ln(2)) - Fraction(_LN2_HEAD))  # not the user's context
 _UNDERFLOW, _OVERFLOW = -708.4, 710.0  # arguments whose exponentials are zero and infinity
 # 2·(eʳ − 1 − r)/r² for |r| <= ½·ln 2. Chebyshev's economisation spares two of Taylor's terms.
 _EXP = (

@@ -1,5 +1,8 @@
 """Fits with no starts. ``python -m benchmarks.accuracy`` runs all of the formulas."""
 
+import decimal
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -156,3 +159,10 @@ def test_the_exponential_is_right_to_rounding_from_end_to_end(name, exact):
     with jax.enable_x64(True), np.errstate(all="ignore"):
         found, expected = jax.jit(getattr(series, name))(x), exact(x.astype(np.longdouble))
         assert_allclose(found, expected.astype(float), rtol=6e-16)
+
+
+def test_the_exponential_does_not_depend_on_the_users_decimal_context():
+    with decimal.localcontext(prec=4):
+        fresh = runpy.run_path(series.__file__)
+    with jax.enable_x64(True):
+        assert_allclose(fresh["_exponential"](np.array([30.0])), np.exp(30), rtol=1e-15)
